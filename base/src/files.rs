@@ -5,7 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Context, Error, ErrorKind, Result};
 
 pub fn create_private_dir(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).context(format_args!("can't create {}", path.display()))
@@ -48,4 +51,23 @@ pub fn remove_dir_if_present(path: &Path) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.context(format_args!("can't remove {}", path.display())),
     }
+}
+
+/// JSON with its `format` beside its own fields.
+pub fn versioned(format: u32, value: &impl Serialize) -> String {
+    let mut json = serde_json::json!(value);
+    json["format"] = format.into();
+    format!("{json:#}\n")
+}
+
+/// Reads what `versioned` wrote. `remedy` is the hint for a file that is damaged.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, format: u32, remedy: &str) -> Result<Option<T>> {
+    let Some(bytes) = read_if_present(path)? else { return Ok(None) };
+    let damaged = |cause| Error::of(ErrorKind::Damaged, format!("{} is damaged: {cause}", path.display())).hint(remedy);
+    let stored: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if stored["format"].as_u64().is_some_and(|found| found > format.into()) {
+        return Err(Error::of(ErrorKind::Incompatible, format!("{} is from a newer tpukernel", path.display()))
+            .hint("upgrade tpukernel"));
+    }
+    serde_json::from_value(stored).map(Some).map_err(damaged)
 }

@@ -19,6 +19,12 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+/// `2026-03-01 14:05:09 UTC`, from seconds since 1970.
+pub fn utc(seconds: u64) -> String {
+    let time = i64::try_from(seconds).ok().and_then(|seconds| chrono::DateTime::from_timestamp(seconds, 0));
+    time.unwrap_or_default().format("%F %T UTC").to_string()
+}
+
 /// `512 KiB`, `37 MiB`, `1.5 GiB`
 pub fn size(bytes: u64) -> String {
     match bytes {

@@ -1,7 +1,7 @@
 //! `tpukernel logs`.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tpukernel_base::{ErrorKind, Rank, Ranks, Result, text};
 use tpukernel_client::{Client, unexpected};
@@ -98,15 +98,29 @@ async fn process_log(which: &Which, part: Part) -> Result<()> {
 fn list(cells: &[CellSummary]) -> String {
     let row = |cell: &CellSummary| {
         let state = match cell.verdict {
+            None if cell.started.is_none() => "queued",
             None => "running",
             Some(Verdict::Ok) => "ok",
             Some(Verdict::Error) => "error",
             Some(Verdict::Interrupted) => "interrupted",
             Some(Verdict::Refused) => "refused",
         };
-        vec![cell.cell.to_string(), state.into(), cell.targets.label(), cell.owner.user.clone(), cell.title.clone()]
+        let length = cell.milliseconds.map(Duration::from_millis).map(|length| match length.as_secs() {
+            ..10 => format!("{:.1}s", length.as_secs_f64()),
+            _ => text::duration(length),
+        });
+        let (start, length) = (cell.started.map(text::utc).unwrap_or_default(), length.unwrap_or_default());
+        vec![
+            cell.cell.to_string(),
+            state.into(),
+            start,
+            length,
+            cell.targets.label(),
+            cell.owner.user.clone(),
+            cell.title.clone(),
+        ]
     };
-    let heading = ["CELL", "STATE", "RANKS", "USER", "FIRST LINE"].map(String::from).to_vec();
+    let heading = ["CELL", "STATE", "START", "LENGTH", "RANKS", "USER", "FIRST LINE"].map(String::from).to_vec();
     text::table(&[heading].into_iter().chain(cells.iter().map(row)).collect::<Vec<_>>())
 }
 

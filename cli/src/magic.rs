@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::LocalSet;
 use tpukernel_base::{Context, Error, ErrorKind, Result};
 use tpukernel_client::magics::Magic;
-use tpukernel_client::{Answer, CellEvent, Found, FrontEnd, Invocation, Session, Stop, Surface, Widgets};
+use tpukernel_client::{Answer, CellEvent, Found, FrontEnd, Invocation, Outcome, Session, Stop, Surface, Widgets};
 use tpukernel_slice::Progress;
 use tpukernel_wire::protocol::{Json, Output, Stream, Verdict};
 
@@ -101,23 +101,36 @@ impl FrontEnd for Terminal {
 }
 
 pub async fn run<M: Magic + clap::Args>(Args { magic, which }: Args<M>, report: fn(&str)) -> Result<()> {
-    let Connected { client, file, slice } = which.connect(&Reporter::new()).await?;
+    let connected = which.connect(&Reporter::new()).await?;
+    invoke(&connected, &mut Signals::listen()?, async |invocation| magic.run(invocation, String::new()).await, report)
+        .await
+}
+
+pub async fn invoke(
+    Connected { client, file, slice }: &Connected,
+    signals: &mut Signals,
+    magic: impl AsyncFnOnce(&Invocation) -> Outcome,
+    report: fn(&str),
+) -> Result<()> {
     let session = Session::new(crate::kernel::find, Widgets::new(|_, _| {}));
-    session.use_slice(Found { client, name: slice.map(|slice| slice.record.name), connection_file: file });
+    session.use_slice(Found {
+        client: client.clone(),
+        name: slice.as_ref().map(|slice| slice.record.name.clone()),
+        connection_file: file.clone(),
+    });
     let (count, interrupts) = watch::channel(0);
     let front_end = Rc::new(Terminal { reporter: Reporter::new(), displays: RefCell::default() });
     let folder = std::env::current_dir().context("can't find the current folder")?;
     let invocation = Invocation { session, front_end, interrupts, folder, is_method: false };
-    let mut signals = Signals::listen()?;
     let tasks = LocalSet::new();
     let outcome = tasks.run_until(async {
-        spawn_local(async move {
-            loop {
-                signals.next().await;
-                count.send_modify(|count| *count += 1);
+        let mut running = std::pin::pin!(magic(&invocation));
+        loop {
+            tokio::select! {
+                outcome = &mut running => break outcome,
+                () = signals.next() => count.send_modify(|count| *count += 1),
             }
-        });
-        magic.run(&invocation, String::new()).await
+        }
     });
     match outcome.await {
         Ok(Answer::Report { text, .. }) => report(&text),

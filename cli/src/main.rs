@@ -1,5 +1,6 @@
 //! The one binary.
 
+mod care;
 mod controller;
 mod doctor;
 mod down;
@@ -16,6 +17,7 @@ mod shell;
 mod slices;
 mod status;
 mod terminal;
+mod times;
 mod up;
 mod vms;
 

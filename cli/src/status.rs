@@ -46,6 +46,11 @@ fn describe(args: &Args, Connected { file, slice, .. }: &Connected, status: &Sta
         "hosts": status.hosts,
         "warnings": status.warnings,
         "in_step": status.in_step,
+        "idle_seconds": status.idle_seconds,
+        "autosave_seconds": status.care.autosave,
+        "idle_timeout_seconds": status.care.idle_timeout,
+        "last_save": status.care.last_save,
+        "parked": status.care.is_parked,
     });
     if args.watch { format!("{described}\n") } else { format!("{described:#}\n") }
 }
@@ -58,16 +63,20 @@ pub async fn run(args: Args) -> Result<()> {
     let redraws = args.watch && !args.json && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
-        let text = match connected.client.status().await {
-            Ok(status) => describe(&args, &connected, &status),
-            Err(error) if args.watch && !args.json && connected.file.exists() => format!("{error}\n"),
+        // Where it adds lines, the idle time alone is not worth another.
+        let change = |status| Status { idle_seconds: None, ..status };
+        let (text, state) = match connected.client.status().await {
+            Ok(status) if redraws => (describe(&args, &connected, &status), None),
+            Ok(status) => (describe(&args, &connected, &status), Some(describe(&args, &connected, &change(status)))),
+            Err(error) if args.watch && !args.json && connected.file.exists() => (format!("{error}\n"), None),
             Err(error) => return Err(error),
         };
         let start = if redraws { "\x1b[H\x1b[J" } else { "" };
-        if (text != shown && try_print(&format!("{start}{text}")).is_err()) || !args.watch {
+        let state = state.unwrap_or_else(|| text.clone());
+        if (state != shown && try_print(&format!("{start}{text}")).is_err()) || !args.watch {
             return Ok(());
         }
-        shown = text;
+        shown = state;
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use tpukernel_base::{Error, ErrorKind, Result, text};
 use tpukernel_cloud::ssh::{self, Ssh};
-use tpukernel_deploy::up::{init_failed, up};
+use tpukernel_deploy::up::{init_failed, settle, up};
 use tpukernel_deploy::{Local, Slice, Slices, preflight};
 use tpukernel_k8s::{Cluster, Kubernetes};
 use tpukernel_slice::backend::UpOptions;
 use tpukernel_slice::{Backend, Progress, Record, host};
 use tpukernel_wire::protocol::Guard;
 
-use crate::run;
 use crate::slices::{NAME_VARIABLE, Which, all_slices};
 use crate::terminal::{Reporter, print, say};
+use crate::{care, run};
 
 pub const DEFAULT_NAME: &str = "default";
 
@@ -52,6 +52,9 @@ pub struct Args {
     /// What being out of step does to a cell: on fails it, warn, or off, which watches no launch [default: on]
     #[arg(long, value_name = "MODE")]
     guard: Option<Guard>,
+    /// Where saves go: a folder that all hosts reach, or gs://BUCKET/PATH [default: the slice's shared storage]
+    #[arg(long, value_name = "DIR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    save_dir: Option<String>,
     /// Start no Jupyter server
     #[arg(long)]
     no_notebook: bool,
@@ -73,6 +76,8 @@ pub struct Args {
     /// Fail if the path MTU between hosts is less than this
     #[arg(long, value_name = "BYTES", conflicts_with = "local")]
     require_mtu: Option<u32>,
+    #[command(flatten)]
+    care: care::Args,
     #[command(flatten)]
     pub cluster: Cluster,
     #[command(flatten)]
@@ -103,7 +108,9 @@ impl Args {
                 .iter()
                 .cloned()
                 .chain(self.guard.map(|guard| (Guard::VARIABLE.into(), guard.name().into())))
+                .chain(self.save_dir.clone().map(|folder| (host::SAVES.into(), folder)))
                 .collect(),
+            care: self.care.change()?,
             init: self.init.as_deref().map(read_init).transpose()?,
             notebook: !self.no_notebook,
             colab: self.colab,
@@ -116,7 +123,7 @@ impl Args {
     /// Some flag says what a new slice is to be like.
     pub fn describes_hosts(&self) -> bool {
         let changes_hosts = self.python.is_some() || self.runtime.is_some() || self.wheelhouse.is_some();
-        let sets_variables = !self.env.is_empty() || self.guard.is_some();
+        let sets_variables = !self.env.is_empty() || self.guard.is_some() || self.save_dir.is_some();
         changes_hosts || sets_variables || self.colab || self.kubernetes != Default::default()
     }
 
@@ -133,6 +140,11 @@ impl Args {
         let (backend, flag): (Arc<dyn Backend>, _) = if self.local {
             (Arc::new(Local { hosts: self.hosts }), "--local")
         } else if self.vms.chosen() {
+            let has_folder = self.save_dir.is_some() || self.env.iter().any(|(name, _)| name == host::SAVES);
+            if self.care.change()?.saves() && !has_folder {
+                return Err(Error::usage("TPU VMs share no storage, so --autosave and --idle-timeout need --save-dir")
+                    .hint("name a folder that all hosts reach, such as one on NFS, or gs://BUCKET/PATH"));
+            }
             (Arc::new(Ssh { flags: self.vms.clone() }), "--tpu-vm or --ssh")
         } else if self.slice.is_some() {
             return Ok(Some(Arc::new(Kubernetes::new(self.cluster.clone(), self.kubernetes.clone()))));
@@ -189,8 +201,10 @@ pub async fn run(args: Args) -> Result<()> {
     if started.init_waits {
         say("the --init file runs when the hosts are next fresh, as after `tpukernel restart`");
     }
+    let settled = settle(&slice, &progress).await;
+    progress.clear();
     announce(&slice.record, args.colab);
-    init
+    init.and(settled)
 }
 
 fn announce(record: &Record, colab: bool) {

@@ -3,7 +3,6 @@
 mod babysit;
 mod create;
 mod delete;
-mod interval;
 mod list;
 mod recreate;
 

@@ -159,7 +159,7 @@ impl Client {
 
     pub async fn status(&self) -> Result<Status> {
         match self.ask(Request::Status {}).await? {
-            Reply::Status(status) => Ok(status),
+            Reply::Status(status) => Ok(*status),
             _ => Err(unexpected()),
         }
     }

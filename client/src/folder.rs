@@ -18,6 +18,7 @@ use tpukernel_base::{Context, Error, Result};
 use tpukernel_wire::protocol::{Ending, Json, Task};
 use tpukernel_wire::{Frames, to_json};
 
+use crate::imports;
 use crate::listing::{self, LEAVE_OUT};
 
 pub const MOST_BYTES: u64 = 512 << 20;
@@ -38,6 +39,8 @@ pub struct Folder {
     /// The name that the user knows it by, which is not the root's if it is a link.
     name: String,
     files: Vec<Entry>,
+    /// It has only what a script imports, so what else the hosts have of it stays.
+    is_partial: bool,
 }
 
 fn entry(root: &Path, file: &Path, metadata: &Metadata) -> Result<Entry> {
@@ -93,6 +96,18 @@ impl Folder {
             return Err(Error::new(format!("{} can't be synced", root.display())).hint(LEAVE_OUT));
         };
         let listed = listing::files(&root)?;
+        Self::of(root, name, &listed, false)
+    }
+
+    /// What a script in this folder imports from there, if anything.
+    pub fn beside(script: &Path, source: &str) -> Result<Option<Self>> {
+        let script = script.canonicalize().context(cant_read(script))?;
+        let Some(root) = script.parent().filter(|root| root.to_str().is_some()) else { return Ok(None) };
+        let (name, listed) = (root.file_name().and_then(|name| name.to_str()), imports::beside(root, source)?);
+        (!listed.is_empty()).then(|| Self::of(root.into(), name.unwrap_or("root").into(), &listed, true)).transpose()
+    }
+
+    fn of(root: PathBuf, name: String, listed: &listing::Files, is_partial: bool) -> Result<Self> {
         let mut files =
             listed.iter().map(|(file, metadata)| entry(&root, file, metadata)).collect::<Result<Vec<_>>>()?;
         check_size(&root, &files)?;
@@ -100,7 +115,7 @@ impl Folder {
             let path = root.join(&file.path);
             file.sha256 = digest(&path).context(cant_read(&path))?;
         }
-        Ok(Self { root, name, files })
+        Ok(Self { root, name, files, is_partial })
     }
 
     /// The manifest, and then every file.

@@ -15,7 +15,7 @@ const MOST_FILES: usize = 20_000;
 const NEVER_SYNCED: [&str; 3] = [".git", "__pycache__", ".ipynb_checkpoints"];
 pub const LEAVE_OUT: &str = "sync the folder that has the code, or list what to leave out in .gitignore or .ignore";
 
-type Files = BTreeMap<PathBuf, Metadata>;
+pub type Files = BTreeMap<PathBuf, Metadata>;
 
 fn is_wanted(entry: &DirEntry) -> bool {
     let is_environment =

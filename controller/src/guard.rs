@@ -17,6 +17,7 @@ pub struct Guard {
     steps: Steps,
     /// The worker that each rank's reports are from.
     workers: BTreeMap<Rank, String>,
+    first_uneven_cell: Option<CellId>,
 }
 
 fn view(cell: &Cell, cells: &Cells, hosts: &Hosts, now: Instant) -> CellView {
@@ -44,7 +45,8 @@ impl Guard {
     pub fn new(hosts: &Hosts, now: Instant) -> Self {
         let with_launches = hosts.iter().filter(|(_, host)| is_serving(host) && host.is_distributed());
         let workers: BTreeMap<_, _> = with_launches.map(|(rank, host)| (rank, host.worker().uuid.clone())).collect();
-        Self { steps: Steps::new(ticket() >> 12, workers.keys().copied().collect(), now), workers }
+        let first_uneven_cell = (!workers.is_empty()).then_some(0);
+        Self { steps: Steps::new(ticket() >> 12, workers.keys().copied().collect(), now), workers, first_uneven_cell }
     }
 
     pub fn take_report(&mut self, hosts: &Hosts, rank: Rank, report: StepReport, now: Instant) {
@@ -122,6 +124,21 @@ impl Guard {
             }
         }
         self.steps.warnings(&busy, &stuck, now)
+    }
+
+    /// Call it when a cell has ended.
+    pub fn note_ending(&mut self, hosts: &Hosts, cell: &Cell, now: Instant) {
+        let is_out_of_step = cell.is_out_of_step() || !self.warnings(hosts, now).is_empty();
+        self.first_uneven_cell = self.first_uneven_cell.or(Some(cell.id)).filter(|_| is_out_of_step);
+    }
+
+    /// The cell since which the hosts have been out of step. It is 0 if that began under an earlier controller.
+    pub fn out_of_step_since(&self, hosts: &Hosts, now: Instant) -> Option<CellId> {
+        (!self.warnings(hosts, now).is_empty()).then(|| self.first_uneven_cell.unwrap_or(0))
+    }
+
+    pub fn is_launching(&self, cell: CellId, now: Instant) -> bool {
+        self.steps.is_launching(cell, now)
     }
 
     pub fn dismiss(&mut self) -> Result<()> {

@@ -9,6 +9,17 @@ use tpukernel_wire::zmtp::PeerId;
 
 use crate::journal::{Job, Journal};
 
+/// What the controller leaves to others, since it may take long.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Errand {
+    /// Write this, the text of `care.json`. Later errands but `Notify` wait for it.
+    Store(String),
+    /// An `Input::Posted` may follow.
+    Notify { url: String, event: &'static str, text: String },
+    /// Scale these StatefulSets to zero. An `Input::Released` will follow.
+    ScaleDown(Vec<String>),
+}
+
 pub trait Io {
     fn send(&mut self, peer: PeerId, frames: Frames);
     /// No `Closed` input need follow.
@@ -19,6 +30,7 @@ pub trait Io {
     fn start_log_job(&mut self, job: Job);
     /// An `Input::InitFile` will follow.
     fn start_reading_init_file(&mut self);
+    fn start_errand(&mut self, errand: Errand);
     /// Whether a process is known to have ended. Only one in our own namespace can be.
     fn has_ended(&self, process: &Process, pid_namespace: &str) -> bool;
     /// Seconds since 1970, for ages that must outlast this process.

@@ -4,8 +4,9 @@
 //! that each own their state, and a part imports only those before it:
 //!
 //! `journal`, `io`, `hosts`, `cells`, `clients`, `viewers`, `history`, `questions`, `init`, `collectives`, `sharing`,
-//! `status`, `ipyparallel`. `controller` passes what happens in one to the others, and [`serve`] does the I/O.
+//! `care`, `status`, `ipyparallel`. `controller` passes what happens in one to the others, and [`serve`] does the I/O.
 
+mod care;
 mod cells;
 mod clients;
 mod collectives;
@@ -29,9 +30,9 @@ mod widgets;
 pub use cells::describe_failures;
 pub use controller::{Controller, Input, Settings};
 pub use hosts::HostNews;
-pub use io::Io;
+pub use io::{Errand, Io};
 pub use ipyparallel::Limits;
 pub use ports::Port;
-pub use server::{Config, serve};
+pub use server::{Config, Platform, serve};
 pub use status::table as status_table;
 pub use tpukernel_fold as fold;

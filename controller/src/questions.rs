@@ -21,8 +21,8 @@ pub enum Kind {
     Stacks(Ranks),
     Query,
     Restart,
-    /// With the last cell before it.
-    Keep(CellId),
+    /// With the last cell before it, and the hosts that have nothing to keep.
+    Keep(CellId, Ranks),
     Status,
 }
 
@@ -47,6 +47,11 @@ fn ours_in<'a>(hosts: &'a Hosts, targets: &'a Ranks, states: &'a [HostState]) ->
 impl Questions {
     pub fn is_empty(&self) -> bool {
         self.open.is_empty()
+    }
+
+    /// Whether a client is in the middle of a restart.
+    pub fn has_restart(&self) -> bool {
+        self.open.values().any(|question| matches!(question.kind, Kind::Restart | Kind::Keep(..)))
     }
 
     /// When the latest of them was asked.
@@ -91,8 +96,10 @@ impl Questions {
         let is_due = |Question { kind, awaited, since, .. }: &Question| match kind {
             Kind::Stacks(_) | Kind::Query => awaited.is_empty() || now >= *since + HOSTS_PATIENCE,
             Kind::Restart => !(awaits_init(*since) || are_starting()) || now >= *since + START_GRACE,
-            Kind::Keep(_) => {
-                awaited.is_empty() || awaited.iter().any(|rank| keeping::obstacle(hosts, *rank, now).is_some())
+            Kind::Keep(..) => {
+                let has_failed =
+                    |rank: &Rank| hosts.has_lost_variables(*rank) || keeping::obstacle(hosts, *rank, now).is_some();
+                awaited.is_empty() || awaited.iter().any(has_failed)
             }
             Kind::Status => !awaits_init(*since) || now >= *since + STATUS_PATIENCE,
         };

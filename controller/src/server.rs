@@ -11,14 +11,14 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tpukernel_base::process::{self, Process};
-use tpukernel_base::{Context, Error, ErrorKind, Result, files, logging, random_hex};
+use tpukernel_base::{Context, Error, Result, files, logging, random_hex};
 use tpukernel_wire::protocol::{Channel, WRONG_KEY};
 use tpukernel_wire::zmtp::{self, Admission, Event, Peer, PeerId};
 use tpukernel_wire::{Frames, Key, Session};
 
+use crate::care;
 use crate::controller::{Controller, Input, Settings};
-use crate::hosts::HostNews;
-use crate::io::Io;
+use crate::io::{Errand, Io};
 use crate::journal::{Job, Threads, Writer};
 use crate::ports::Port;
 
@@ -50,26 +50,20 @@ pub struct Config {
     pub init: Option<PathBuf>,
 }
 
+/// What places the slice's processes, and whatever else is outside.
+pub struct Platform {
+    /// Why hosts go away, and how errands have ended.
+    pub inputs: UnboundedReceiver<Input>,
+    /// All but `Store`.
+    pub errands: UnboundedSender<Errand>,
+}
+
 /// What must stay the same when the controller starts again, so that engines and clients find it.
 #[derive(Serialize, Deserialize)]
 struct Identity {
     format: u32,
     key: String,
     ports: [u16; 14],
-}
-
-fn previous_identity(path: &Path) -> Result<Option<Identity>> {
-    let Some(bytes) = files::read_if_present(path)? else { return Ok(None) };
-    let damaged = |cause| {
-        Error::of(ErrorKind::Damaged, format!("{} is damaged: {cause}", path.display()))
-            .hint("remove it, and a new key is made")
-    };
-    let stored: Value = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if stored["format"].as_u64().is_some_and(|format| format > IDENTITY_FORMAT.into()) {
-        return Err(Error::of(ErrorKind::Incompatible, format!("{} is from a newer tpukernel", path.display()))
-            .hint("upgrade tpukernel"));
-    }
-    serde_json::from_value(stored).map(Some).map_err(damaged)
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
@@ -122,11 +116,25 @@ fn start_init_reader(path: Option<PathBuf>, inputs: UnboundedSender<Input>) -> R
     Ok(ask)
 }
 
+/// Starts the thread that writes `care.json`, and then passes on what has waited for that.
+fn start_care_writer(path: PathBuf, platform: UnboundedSender<Errand>) -> Result<std::sync::mpsc::Sender<Errand>> {
+    let (ask, asked) = std::sync::mpsc::channel();
+    let carry_out = move |errand| match errand {
+        Errand::Store(text) => files::write_private(&path, text).unwrap_or_else(|error| log::warn!("{error}")),
+        other => drop(platform.send(other)),
+    };
+    let work = move || asked.iter().for_each(carry_out);
+    std::thread::Builder::new().name("care writer".into()).spawn(work).context("can't start a thread")?;
+    Ok(ask)
+}
+
 struct Outside {
     peers: HashMap<PeerId, Peer>,
     /// For the log's threads, at the end of the step.
     log_jobs: Vec<Job>,
     init_reader: std::sync::mpsc::Sender<()>,
+    care_writer: std::sync::mpsc::Sender<Errand>,
+    platform: UnboundedSender<Errand>,
     pid_namespace: Option<String>,
 }
 
@@ -154,6 +162,13 @@ impl Io for Outside {
     fn start_reading_init_file(&mut self) {
         // That thread lives for as long as this sender does.
         _ = self.init_reader.send(());
+    }
+
+    fn start_errand(&mut self, errand: Errand) {
+        match errand {
+            Errand::Notify { .. } => drop(self.platform.send(errand)),
+            _ => drop(self.care_writer.send(errand)),
+        }
     }
 
     fn unix_time(&self) -> u64 {
@@ -184,21 +199,22 @@ impl Outside {
 }
 
 /// Runs the controller until it is told to stop.
-pub async fn serve(config: Config, news: UnboundedReceiver<HostNews>) -> Result<()> {
+pub async fn serve(config: Config, platform: Platform) -> Result<()> {
     // Its own log may be on the same disk as the cell log.
     logging::write_in_background();
-    let served = start_and_serve(config, news).await;
+    let served = start_and_serve(config, platform).await;
     log::logger().flush();
     served
 }
 
-async fn start_and_serve(config: Config, mut news: UnboundedReceiver<HostNews>) -> Result<()> {
+async fn start_and_serve(config: Config, mut platform: Platform) -> Result<()> {
     let scratch =
         config.state.is_none().then(tempfile::tempdir).transpose().context("can't make a temporary folder")?;
     let state = config.state.as_deref().or(scratch.as_ref().map(|scratch| scratch.path())).unwrap_or(Path::new("."));
     files::create_private_dir(state)?;
     let identity_file = state.join("controller.json");
-    let previous = previous_identity(&identity_file)?;
+    let previous =
+        files::read_versioned::<Identity>(&identity_file, IDENTITY_FORMAT, "remove it, and a new key is made")?;
     let listeners = bind(&config, previous.as_ref().map_or([0; 14], |previous| previous.ports))?;
     let key = config.key.clone().or(previous.map(|previous| previous.key)).unwrap_or_else(|| random_hex(32));
     let ports = std::array::from_fn(|at| listeners[at].local_addr().map_or(0, |address| address.port()));
@@ -211,11 +227,14 @@ async fn start_and_serve(config: Config, mut news: UnboundedReceiver<HostNews>) 
         peers: HashMap::new(),
         log_jobs: Vec::new(),
         init_reader: start_init_reader(config.init.clone(), from_disk.clone())?,
+        care_writer: start_care_writer(state.join(care::FILE), platform.errands.clone())?,
+        platform: platform.errands,
         pid_namespace: process::pid_namespace(),
     };
     let mut writer = Writer::open(&state.join("cells"), config.log_size)?;
     let mut controller =
         Controller::new(config.settings.clone(), key.clone(), &mut writer, Instant::now(), &mut outside);
+    controller.handle(Input::Care(care::Stored::read(state)?.into()), Instant::now(), &mut outside);
     let log = Threads::start(writer, move |done| _ = from_disk.send(Input::Log(done)))?;
 
     let connections = process::raise_file_limit().saturating_sub(SPARE_FILES).min(MOST_CONNECTIONS);
@@ -246,7 +265,7 @@ async fn start_and_serve(config: Config, mut news: UnboundedReceiver<HostNews>) 
     while !controller.should_exit(Instant::now()) {
         tokio::select! {
             _ = events.recv_many(&mut batch, BATCH) => {}
-            Some(news) = news.recv() => controller.handle(Input::News(news), Instant::now(), &mut outside),
+            Some(input) = platform.inputs.recv() => controller.handle(input, Instant::now(), &mut outside),
             Some(input) = disk.recv() => controller.handle(input, Instant::now(), &mut outside),
             () = &mut timer => {}
             _ = terminate.recv() => break,

@@ -102,7 +102,23 @@ fn remarks(status: &Status) -> Vec<String> {
         host.switched_off.iter().for_each(|what| switched_off.entry(what).or_default().insert(host.rank));
     }
     let switched_off = switched_off.into_iter().map(|(what, ranks)| format!("{} {what}", ranks.label()));
-    reasons.chain(switched_off).chain(status.warnings.iter().map(|warning| format!("Warning: {warning}"))).collect()
+    let warnings = status.warnings.iter().map(|warning| format!("Warning: {warning}"));
+    reasons.chain(switched_off).chain(care_remarks(status)).chain(warnings).collect()
+}
+
+fn care_remarks(Status { idle_seconds, care, .. }: &Status) -> impl Iterator<Item = String> {
+    let time = |seconds: u64| text::duration(Duration::from_secs(seconds));
+    let timeout = care.idle_timeout.map(|timeout| format!(", of the {} that it may be", time(timeout)));
+    let idle = idle_seconds.map(|idle| format!("Idle for {}{}.", time(idle), timeout.unwrap_or_default()));
+    let last = care.last_save.as_ref().map_or("none yet".into(), |save| {
+        let (when, size) = (text::utc(save.time), text::size(save.bytes));
+        format!(
+            "the last is of {when}, and took {size}, {:.1}s and a pause of {:.1}s",
+            save.seconds, save.seconds_paused
+        )
+    });
+    let autosave = care.autosave.map(|interval| format!("Autosave every {}: {last}.", time(interval)));
+    idle.filter(|_| !care.is_parked).into_iter().chain(autosave).chain(care.recovery.clone())
 }
 
 pub fn table(status: &Status) -> String {

@@ -56,6 +56,7 @@ fn running_cell(folder: &Path) -> Writer {
         in_notebook: false,
         now: false,
         guard: None,
+        chore: false,
     };
     let mut writer = Writer::open(folder, SIZE).unwrap();
     for entry in [Entry::Submitted(submission), report(0), report(1), report(2)] {

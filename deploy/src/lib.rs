@@ -8,6 +8,7 @@ pub mod forward;
 mod local;
 pub mod network;
 pub mod notebook;
+pub mod notify;
 pub mod packages;
 pub mod preflight;
 pub mod runtime;

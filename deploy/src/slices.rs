@@ -147,7 +147,7 @@ impl Slice {
 
 pub(crate) async fn status_of(record: &Record, patience: Duration) -> Result<Status> {
     match ask(record, Request::Status {}, patience).await? {
-        Reply::Status(status) => Ok(status),
+        Reply::Status(status) => Ok(*status),
         _ => Err(unexpected()),
     }
 }

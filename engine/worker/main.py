@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import forks, fresh_imports, synced_before, tracebacks, user_site
+from . import forks, fresh_imports, lasting, synced_before, tracebacks, user_site
 from .channel import Buffer, Value, channel, encode
 from .compat import probes, spawning
 from .facts import facts
@@ -61,6 +61,8 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
     fresh_imports.begin_job()
     user_site.look_again()
     begin()
+    while lasting.warnings and kind not in ("call", "query"):
+        print(f"Warning: {lasting.warnings.pop(0)}", file=sys.stderr)
     if module is not None:
         value: Value | None = module.run(shell, request, buffers)
         return value or NOTHING
@@ -212,6 +214,10 @@ def _serve(shell: Shell, guard: Guard, number: int, kind: str, request: Any, buf
 def _start(uuid: str, preload: bool) -> Shell:
     interrupts.install()
     probes.report = lambda sentence: None  # The engine gets these with `ready`.
+    user_site.install()
+    if (packages := lasting.of_rank("packages")) and os.path.exists(packages):
+        import_module(".commands.installed", __package__).bring_back(packages)
+        user_site.look_again()
     try:
         from .shell import Shell
     except ImportError as missing:
@@ -231,7 +237,6 @@ def _start(uuid: str, preload: bool) -> Shell:
     if preload:
         _survive("importing ipyparallel", import_module(".ipyparallel.requests", __package__).preload)
     fresh_imports.install()
-    user_site.install()
     synced_before.put_on_path()
     options.note_start()
     return shell
@@ -258,6 +263,8 @@ def main(stack_signal: int, uuid: str, preload: bool) -> None:
             import_module(".shell.task_stacks", __package__).dump(dumps_writer)
         elif order == "keep":
             import_module(".saves.keep", __package__).start(shell, **detail)
+        elif order == "aside":
+            import_module(".saves.auto", __package__).start(**detail)
         else:
             guard.obey(order, detail)
 

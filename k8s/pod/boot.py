@@ -205,7 +205,7 @@ def peers(pattern: str) -> dict[str, str]:
 
 def engine(first_host: str) -> NoReturn:
     more = {"TPUKERNEL_TUNED": SPEC["accelerator"]} if SPEC["tune"] else {}
-    lasting = {"TPUKERNEL_SAVES": COMMON / "saves" / SPEC["name"], "TPUKERNEL_COMPILE_CACHE": PRIVATE}
+    lasting = {"TPUKERNEL_SAVES": COMMON / "saves" / SPEC["name"], "TPUKERNEL_LASTING": PRIVATE / "hosts"}
     more.update({name: os.environ.get(name, str(path)) for name, path in lasting.items()})
     if pattern := os.environ.get("TPUKERNEL_HOST_PATTERN"):
         for name, value in peers(pattern).items():

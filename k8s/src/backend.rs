@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use tokio::sync::Mutex;
 use tpukernel_base::{Error, ErrorKind, Rank, Ranks, Result, text};
+use tpukernel_protocol::Release;
 use tpukernel_slice::backend::{Diagnosis, ExecOutput, Found, Part, USUAL_TIMEOUT, UpOptions};
 use tpukernel_slice::checkup::{Checkup, Health, Subject};
 use tpukernel_slice::{Backend, Home, Progress, Record};
@@ -22,7 +23,7 @@ use crate::settings::{BACKEND, Launch, Settings, Spec};
 use crate::stored::Stored;
 use crate::target::{Target, kubeconfig_files};
 use crate::view::View;
-use crate::{doctor, exec, forward, plan, pods, start, stop};
+use crate::{doctor, exec, forward, parking, plan, pods, start, stop};
 
 const LOG_LINES: i64 = 5000;
 
@@ -146,6 +147,16 @@ impl Backend for Kubernetes {
         let fingerprint = record.settings::<Settings>()?.spec.fingerprint();
         forward::wake(record)?;
         tpukernel_deploy::forward::open(record, &fingerprint).await
+    }
+
+    async fn check_release(&self, record: &Record, progress: &dyn Progress) -> Result<()> {
+        let (api, spec) = self.open(record).await?;
+        parking::check(&api, &spec, progress).await
+    }
+
+    async fn allow_release(&self, record: &Record) -> Result<Release> {
+        let (api, spec) = self.open(record).await?;
+        parking::allow(&api, &spec).await
     }
 
     async fn forward(&self, record: &Record) -> Result<()> {

@@ -9,6 +9,7 @@ use tpukernel_base::{Error, ErrorKind, Result, text};
 
 use crate::api::{Api, CLAIM, CONFIG_MAP, Kind, NAMESPACE, POD, SERVICE_ACCOUNT, STATEFUL_SET, unless_denied};
 use crate::fields::MetaFields;
+use crate::labels::SCALES_TO_ZERO;
 use crate::objects::{OPTIONAL_KINDS, SINGLE_KINDS, single_objects};
 use crate::patch::Patch;
 use crate::pools::{self, NODE_POOL, PLACEMENT_POLICY};
@@ -157,6 +158,8 @@ pub struct Placement {
     pub lacking: Vec<Error>,
     /// Auto-provisioning has made a pool here.
     pub is_auto_provisioned: bool,
+    /// `infra` has made the TPU pools so that they may be empty.
+    pub scales_to_zero: bool,
     /// A pool has the slice's shape, be it free or not.
     pub has_shape: bool,
     /// The one that all such pools have.
@@ -179,6 +182,7 @@ pub async fn nodes(api: &Api, spec: &mut Spec, patch: Option<&Patch>) -> Result<
         found.iter().filter(|pool| pool.fits(spec)).map(|pool| pool.label(PLACEMENT_POLICY)).collect();
     Ok(Placement {
         is_auto_provisioned: nodes.iter().any(|node| pools::is_auto_provisioned(node.metadata.label(NODE_POOL))),
+        scales_to_zero: nodes.iter().any(|node| node.metadata.label(SCALES_TO_ZERO) == "true"),
         has_shape: !policies.is_empty(),
         placement_policy: policies
             .first()

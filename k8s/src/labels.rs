@@ -22,3 +22,5 @@ pub const STARTED: &str = "tpukernel/started";
 pub const PINNED_IMAGE: &str = "tpukernel/image";
 /// On the hub's pod: changes when the `--init` file does.
 pub const INIT_REVISION: &str = "tpukernel/init";
+/// On the CPU nodes of a cluster whose TPU pools `infra` has made to autoscale.
+pub const SCALES_TO_ZERO: &str = "tpukernel/tpus-scale-to-zero";

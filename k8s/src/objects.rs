@@ -16,7 +16,7 @@ use crate::settings::{BASE_PORT, CONTROLLER_PORTS, NOTEBOOK_PORT, SPEC_FILE, Spe
 /// The kinds of which a slice has one under its `object_name`. The ConfigMap is how a slice is found, so it comes first and goes last.
 pub const SINGLE_KINDS: [Kind; 7] = [CONFIG_MAP, SECRET, SERVICE_ACCOUNT, ROLE, ROLE_BINDING, SERVICE, NETWORK_POLICY];
 
-/// Those that many users may not touch. They serve only to say why a host ended.
+/// Those that many users may not touch. They serve only to say why a host ended, and for `--idle-timeout`.
 pub const OPTIONAL_KINDS: [Kind; 2] = [ROLE, ROLE_BINDING];
 
 const SCRIPTS: [(&str, &str); 2] =
@@ -42,11 +42,16 @@ fn hosts_policy_name(spec: &Spec) -> String {
     format!("{}.hosts", spec.object_name())
 }
 
+fn parking_role_name(spec: &Spec) -> String {
+    format!("{}.idle", spec.object_name())
+}
+
 /// All of a slice's objects but its StatefulSets and its volume.
 pub fn single_objects(spec: &Spec) -> Vec<(Kind, String)> {
     let usual = SINGLE_KINDS.into_iter().map(|kind| (kind, spec.object_name()));
     let services = slices_with_a_service(spec).map(|slice| (SERVICE, spec.service(slice)));
-    usual.chain([(NETWORK_POLICY, hosts_policy_name(spec))]).chain(services).collect()
+    let parking = OPTIONAL_KINDS.into_iter().filter(|_| !spec.fit.no_role).map(|kind| (kind, parking_role_name(spec)));
+    usual.chain([(NETWORK_POLICY, hosts_policy_name(spec))]).chain(services).chain(parking).collect()
 }
 
 fn slices_with_a_service(spec: &Spec) -> std::ops::Range<u32> {
@@ -73,10 +78,6 @@ impl<'a> Objects<'a> {
     pub fn all(&self) -> Vec<Manifest> {
         let (spec, name) = (self.spec, self.spec.object_name());
         let read_pods = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch"]}]);
-        let binding = json!({
-            "roleRef": {"apiGroup": ROLE.group(), "kind": ROLE.name, "name": name},
-            "subjects": [{"kind": SERVICE_ACCOUNT.name, "name": name, "namespace": self.namespace}],
-        });
         let hosts = |slice| {
             let mut selector = spec.labels(Some("engine"));
             selector.insert(GROUP, spec.group(slice));
@@ -89,8 +90,7 @@ impl<'a> Objects<'a> {
             self.object(SERVICE_ACCOUNT, &name, json!({"automountServiceAccountToken": false})),
         ];
         if !spec.fit.no_role {
-            objects.push(self.object(ROLE, &name, json!({"rules": read_pods})));
-            objects.push(self.object(ROLE_BINDING, &name, binding));
+            objects.extend(self.controllers_role(&name, &read_pods));
         }
         objects.push(self.service(&name, json!(spec.labels(spec.has_service_per_set().then_some("hub")))));
         objects.extend(slices_with_a_service(spec).map(|slice| self.service(&spec.service(slice), hosts(slice))));
@@ -117,6 +117,22 @@ impl<'a> Objects<'a> {
             objects.retain(|each| each.kind != STATEFUL_SET || each.name == hub);
         }
         objects
+    }
+
+    /// What lets the controller scale the slice's own hosts.
+    pub fn for_parking(&self) -> [Manifest; 2] {
+        let (resources, names) = (["statefulsets/scale"], self.spec.groups());
+        let rules =
+            json!([{"apiGroups": ["apps"], "resources": resources, "resourceNames": names, "verbs": ["patch"]}]);
+        self.controllers_role(&parking_role_name(self.spec), &rules)
+    }
+
+    fn controllers_role(&self, name: &str, rules: &Value) -> [Manifest; 2] {
+        let binding = json!({
+            "roleRef": {"apiGroup": ROLE.group(), "kind": ROLE.name, "name": name},
+            "subjects": [{"kind": SERVICE_ACCOUNT.name, "name": self.spec.object_name(), "namespace": self.namespace}],
+        });
+        [self.object(ROLE, name, json!({"rules": rules})), self.object(ROLE_BINDING, name, binding)]
     }
 
     fn object(&self, kind: Kind, name: &str, more: Value) -> Manifest {

@@ -32,7 +32,9 @@ pub fn settle(
         }
     }
     let adds_nodes = spec.fit.autopilot || (found.is_auto_provisioned && flags.node_pool.is_empty());
-    if !is_patient(spec, flags) && !adds_nodes {
+    if found.scales_to_zero && !found.has_shape && !is_patient(spec, flags) {
+        notes.push("no TPU nodes of this shape are there, so the slice waits for its pool to scale up".into());
+    } else if !is_patient(spec, flags) && !adds_nodes {
         problems.extend(found.lacking);
     } else if found.is_auto_provisioned && !spec.fit.autopilot && !found.lacking.is_empty() {
         notes.push("no nodes are free for the slice, so it waits for auto-provisioning to add them".into());

@@ -226,6 +226,10 @@ impl Spec {
         if self.num_slices == 1 { format!("{}-tpu", self.name) } else { format!("{}-tpu{slice}", self.name) }
     }
 
+    pub fn groups(&self) -> Vec<String> {
+        (0..self.num_slices).map(|slice| self.group(slice)).collect()
+    }
+
     pub fn engine_pod(&self, rank: Rank) -> String {
         format!("{}-{}", self.group(rank / self.hosts_per_slice), rank % self.hosts_per_slice)
     }

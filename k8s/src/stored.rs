@@ -10,6 +10,7 @@ use tpukernel_slice::record::first_protocol;
 use crate::api::Api;
 use crate::fields::{MetaFields, PodFields};
 use crate::labels::{OWNER, PINNED_IMAGE, PROTOCOL, STARTED};
+use crate::parking;
 use crate::pods::{CONTROLLER, ENGINE};
 use crate::secrets::{INIT_FILE, Secrets};
 use crate::settings::{FORMAT, Launch, SPEC_FILE, Spec, object_name};
@@ -97,25 +98,28 @@ pub struct Present {
     pub stored: Stored,
     pub secrets: Secrets,
     pub pods: Vec<Pod>,
+    /// It was idle, and has given its hosts back.
+    pub is_parked: bool,
 }
 
 impl Present {
     pub async fn find(api: &Api, name: &str) -> Result<Option<Self>> {
         let Some(stored) = Stored::find(api, name).await? else { return Ok(None) };
         let (selector, name) = (stored.spec.selector(), stored.spec.object_name());
-        let (pods, secret) = tokio::try_join!(api.list(&selector), api.get::<Secret>(&name))?;
+        let (pods, secret, is_parked) =
+            tokio::try_join!(api.list(&selector), api.get::<Secret>(&name), parking::is_parked(api, &stored.spec))?;
         let mut secrets = secret.map(Secrets::read).unwrap_or_default();
         if stored.spec.format == 1 {
             (secrets.pip, secrets.init) = (stored.spec.pip.clone(), stored.init.clone());
         }
-        Ok(Some(Self { stored, secrets, pods }))
+        Ok(Some(Self { stored, secrets, pods, is_parked }))
     }
 
-    /// Its controller and an engine run, so it may hold a user's variables.
+    /// Its controller and an engine run, so it may hold a user's variables. Or it is parked, and they are to come back.
     pub fn is_in_use(&self) -> bool {
         let is_ready = |name| self.pods.iter().filter_map(|pod| pod.container(name)).any(|container| container.ready);
         // While the hub's pod is being replaced, the engines still hold their variables.
-        is_ready(ENGINE) && (is_ready(CONTROLLER) || self.stored.has_started)
+        self.is_parked || (is_ready(ENGINE) && (is_ready(CONTROLLER) || self.stored.has_started))
     }
 
     /// What would have to change to make it the slice that is asked for. It quotes nothing that may be a credential.
@@ -141,9 +145,10 @@ impl Present {
             Some(owner) if !self.stored.is_mine() => format!(", which belongs to {owner},"),
             _ => String::new(),
         };
-        Error::new(format!("the slice `{name}`{whose} is running, and changing it would lose its variables:\n{list}"))
+        let (state, command) = if self.is_parked { ("parked after being idle", "up") } else { ("running", "connect") };
+        Error::new(format!("the slice `{name}`{whose} is {state}, and changing it would lose its variables:\n{list}"))
             .hint(format!(
-                "`tpukernel connect --name {name}` uses it as it is; after `tpukernel down` it can start afresh"
+                "`tpukernel {command} --name {name}` uses it as it is; after `tpukernel down` it can start afresh"
             ))
     }
 }

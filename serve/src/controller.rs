@@ -6,9 +6,8 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio::sync::mpsc::UnboundedReceiver;
 use tpukernel_base::{Context, Result, process};
-use tpukernel_controller::{Config, HostNews, Limits, Port, Settings, journal};
+use tpukernel_controller::{Config, Limits, Platform, Port, Settings, journal};
 use tpukernel_wire::ConnectionFile;
 use tpukernel_wire::protocol::Channel;
 
@@ -200,8 +199,7 @@ fn reuse(config: &mut Config, keeps_address: bool) -> Result<()> {
     Ok(())
 }
 
-/// `news` is what the platform knows of why hosts go away.
-pub async fn run(args: Args, news: UnboundedReceiver<HostNews>) -> Result<()> {
+pub async fn run(args: Args, platform: Platform) -> Result<()> {
     let (profile, mut options) = Profile::open(args.given, args.state_dir.is_some() && args.name.is_some())?;
     let restores = options.is_true("App.restore_engines")?;
     if restores {
@@ -237,5 +235,5 @@ pub async fn run(args: Args, news: UnboundedReceiver<HostNews>) -> Result<()> {
         reuse(&mut config, ip.is_none())?;
     }
     options.warn_of_the_rest();
-    tpukernel_controller::serve(config, news).await
+    tpukernel_controller::serve(config, platform).await
 }

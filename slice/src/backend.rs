@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tpukernel_base::{Error, Rank, Ranks, Result};
+use tpukernel_protocol::{CareSettings, Release};
 
 use crate::checkup::{Checkup, Subject};
 use crate::{Home, Progress, Record, Shape};
@@ -30,6 +31,8 @@ pub struct UpOptions {
     pub runtime: Option<PathBuf>,
     /// A folder of wheels to install from, in place of an index.
     pub wheelhouse: Option<PathBuf>,
+    /// What is to change of autosave, the idle timeout and notifications.
+    pub care: CareSettings,
 }
 
 /// Why some hosts have not joined.
@@ -134,6 +137,16 @@ pub trait Backend: Send + Sync {
     /// Returns once the notebook's URL answers, for a backend whose `start` lets cells run before that.
     async fn wait_for_notebook(&self, _record: &Record, _progress: &dyn Progress) -> Result<()> {
         Ok(())
+    }
+
+    /// Fails if an idle slice could not give its hosts back, and says what would still be billed. It changes nothing.
+    async fn check_release(&self, _record: &Record, _progress: &dyn Progress) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets the controller of a slice that has started give its hosts back.
+    async fn allow_release(&self, _record: &Record) -> Result<Release> {
+        Ok(Release::Nothing)
     }
 
     /// Forwards ports until the process is ended. `reach` starts it with `forward::open`.

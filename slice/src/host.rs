@@ -7,6 +7,8 @@ pub const RANK: &str = "TPUKERNEL_RANK";
 pub const HOSTS: &str = "TPUKERNEL_HOSTS";
 /// Where `%pxsave` writes by default. It outlives the slice.
 pub const SAVES: &str = "TPUKERNEL_SAVES";
+/// A folder that all hosts share, for what a replaced one needs. It goes with the slice.
+pub const LASTING: &str = "TPUKERNEL_LASTING";
 
 /// `HOST:PORT` of rank 0, set where JAX can't find its cluster by itself. The worker then tells JAX.
 pub const JAX_COORDINATOR: &str = "TPUKERNEL_JAX_COORDINATOR";

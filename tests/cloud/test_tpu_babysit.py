@@ -5,6 +5,7 @@ import signal
 import pytest
 from fake_tpu import STOCK_OUT, ZONE, Refusal
 from local_slice import is_alive, wait_for
+from webhook import SECRET, Webhook
 
 
 def babysit(user, *flags):
@@ -38,6 +39,18 @@ def test_each_preemption_is_repaired_through_stock_outs(api, user, queued):
     assert job.output().count("no more capacity") == 3
     assert (user.folder / "ran").read_text() == "once\nonce\n"
     assert all(change.startswith("queuedResources") == queued for change in api.changes())
+
+
+def test_it_posts_a_preemption_the_repair_and_its_own_end(api, user):
+    api.add("pod-1")
+    with Webhook() as webhook:
+        job = babysit(user, "--notify", webhook.url)
+        api.preempt("pod-1")
+        job.says("READY and HEALTHY", 2)
+        user("tpu", "delete", "pod-1", "--zone", ZONE, "--yes")
+        assert job.ends() == 0 and SECRET not in job.output()
+    assert [post["event"] for post in webhook.posts] == ["preempted", "recreated", "babysit_ended"]
+    assert "pod-1" in webhook.text("preempted")
 
 
 def test_a_new_tpu_with_the_old_id_is_made_once(api, user):

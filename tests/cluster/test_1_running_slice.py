@@ -4,6 +4,7 @@ The tests share the slice, and each leaves it healthy. The last one stops it.
 """
 
 import base64
+import concurrent.futures
 import json
 import re
 import socket
@@ -16,6 +17,7 @@ import pexpect
 import pytest
 from kubelets import CPU_JAX, IMAGE, OTHER_CLUSTER, PATIENCE, Jupyter, call, env_flags, eventually
 from leaks import TOKEN, PrivateIndex, argument_lists, files_with_token
+from tiny_wheel import write_wheel
 
 ENGINES = "--selector=app.kubernetes.io/component=engine"
 CREDENTIAL = f"{TOKEN}_$(HOME) 'quoted'\nsecond line"
@@ -337,6 +339,62 @@ def test_when_all_pods_are_replaced_they_keep_the_image_init_runs_and_the_user_i
     assert image_ids(cluster) == {image_id}
     tpu("restore")
     assert tpu.each("mine") == [[str(rank)] for rank in range(4)]
+
+
+TRAINING = """\
+import time, jax, numpy as np, model, tiny
+jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)
+jax.distributed.initialize()
+split = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), 'x'), jax.sharding.PartitionSpec('x'))
+step = jax.jit(lambda weights: weights + (weights * 0 + model.RATE).mean(), donate_argnums=0)
+def train(weights, steps):
+    for done in steps:
+        weights = step(weights)
+        time.sleep(0.1)
+    return weights
+train(jax.make_array_from_callback((64,), split, lambda index: np.zeros(64, 'f4')[index]), range(10**6))
+"""
+GOING_ON = """\
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith('cache_hits')))
+weights = train(_stopped.weights, range(2))
+assert any(hits) and weights.addressable_data(0)[0] == 2 * (_stopped.done + 3) and tiny.VALUE == 5
+"""
+
+
+@pytest.mark.testbed
+def test_training_and_its_code_come_back_after_all_pods_were_deleted_and_after_being_idle(
+    tpu, laptop, cluster, tmp_path
+):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/model.py").write_text("RATE = 2")
+    tpu("sync", tmp_path / "code")
+    wheel = write_wheel(cluster.volume() / "notebooks", "tiny")
+    tpu.run(f"%pip install --no-index /shared/notebooks/{wheel.name}")
+    tpu("up", "--autosave", "3s")
+
+    def has_saved_the_loop():
+        saves = cluster.volume().glob(".tpukernel/common/*/saves/default/*/save.json")
+        return any("_stopped.done" in save.read_text() for save in saves)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        training = pool.submit(tpu.run, TRAINING, ok=False)
+        eventually(lambda: training.done() or has_saved_the_loop(), "an autosave in the loop")
+        assert not training.done(), training.result().stderr
+        cluster.kubectl("delete", "pods", ENGINES, "--grace-period=3")
+    eventually(lambda: "Restored" in tpu("status", ok=None).stdout, "the variables to come back")
+    told = tpu.run(GOING_ON).stderr
+    assert "its pod was deleted" in told and "was cut short" in told and "`_stopped`" in told, told
+
+    assert "still billed" in tpu("up", "--idle-timeout", "2s", "--autosave", "off").stderr
+    eventually(lambda: tpu.status()["parked"], "the slice to be parked")
+    eventually(lambda: not cluster.get("pods", ENGINES), "the hosts' pods to go")
+    assert "gave its hosts back" in tpu.run("pass", ok=False).stderr
+    assert Jupyter(tpu.status()["notebook_url"]).answers()
+    assert "is parked after being idle" in laptop.up("--no-notebook", "--yes", ok=False).stderr
+    assert "Restored" in tpu("up", "--idle-timeout", "off").stderr
+    tpu.run("assert weights.addressable_data(0)[0] == 2 * (_stopped.done + 3)")
+    restart(tpu)
 
 
 @pytest.mark.testbed

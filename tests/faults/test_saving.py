@@ -69,7 +69,7 @@ def test_what_can_not_be_saved_is_refused_by_name(user, two, tmp_path):
     two.run("lines = (line for line in 'ab')")
     assert "no host has a variable `absent`" in user("save", "count", "absent", code=2).stderr
     assert "Left out `lines`" in user("save", "count", "lines", code=1).stderr
-    assert "--mount" in user("save", "--to", "gs://bucket/run", code=1).stderr
+    assert "is not a folder" in user("save", "--to", "s3://bucket/run", code=1).stderr
     assert "no whole save" in user("restore", code=1).stderr
     assert "no variables are kept" in user("restore", "--kept", code=1).stderr
     two.run(f"os.mkdir(own := f'{tmp_path}/{{rank}}'); os.chdir(own); del os.environ['TPUKERNEL_SAVES']")
@@ -95,7 +95,7 @@ def test_keep_ends_no_running_cell_and_loses_no_later_one(user, two, tmp_path):
 def test_a_death_while_keeping_restarts_no_other_host(user, two, tmp_path):
     with held_up(user, two, tmp_path, "restart", "--keep") as keeping:
         os.kill(user.status()["hosts"][1]["worker_pid"], signal.SIGKILL)
-        assert "[1] dead" in keeping.stdout.read() and keeping.wait() == 1
+        assert "rank 1 died meanwhile" in keeping.stdout.read() and keeping.wait() == 1
     assert two.pull("count", targets=0) == 1
 
 

@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pip
 import psutil
 from local_slice import WITH_RANK, is_alive, until_file, wait_for
 from notebook_user import FrontEnd, shown
+from tiny_wheel import write_wheel
 
 
 def test_matplotlib_inline(either):
@@ -85,14 +85,6 @@ def test_an_interrupted_await_does_not_go_on(either):
 def test_a_wide_table_is_cut_as_in_a_notebook(kernel):
     (table,) = shown(kernel.cell("import pandas\npandas.DataFrame([range(500)])", "-t 0"), "text/html")
     assert table.count("<td>") == 21
-
-
-def write_wheel(file, name):
-    with zipfile.ZipFile(file, "w") as wheel:
-        wheel.writestr(f"{name}.py", "VALUE = 5")
-        wheel.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
-        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
 
 
 def test_hosts_that_share_an_environment_install_once(user, tmp_path):

@@ -153,3 +153,27 @@ def test_the_slice_and_its_shared_memory_outlive_the_login_under_logind(user, st
     assert printed(user, "import os; print(os.path.exists(kept.name))").endswith("True")
     user("down", "--yes")
     assert not [line for _, line in host.processes() if "tpukernel" in line]
+
+
+def test_variables_and_code_come_back_on_new_vms_and_idle_ones_are_only_saved(user, start, tmp_path):
+    (share := tmp_path / "share").mkdir()
+    share.chmod(0o777)
+    (user.folder / "code").mkdir()
+    (user.folder / "code/model.py").write_text("SIZE = 3")
+    hosts = start("a", "b", paths=[share])
+    assert "does not share" in up(user, hosts, *PYTHON, "--save-dir", "~/own", "--autosave", "1h", code=1).stderr
+    user("down", "--yes")
+    flags = [*PYTHON, "--save-dir", share]
+    assert "only saves and notifies" in up(user, hosts, *flags, "--idle-timeout", "1s").stderr
+    user("sync", "code")
+    printed(user, "import model; kept = 1")
+    wait_for(lambda: any("kept" in save.read_text() for save in share.glob("*/save.json")), "the save")
+    assert user.states() == ["idle", "idle"]
+
+    for host in hosts:
+        host.ours("engine").kill()
+    hosts[0].ours("controller").kill()
+    for host in hosts:
+        shutil.rmtree(host.home / ".tpukernel")
+    assert "Restored 2 variables" in user("up", "--no-notebook").stderr
+    assert printed(user, "print(kept, model.SIZE)") == "[0-1] 1 3"

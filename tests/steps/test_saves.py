@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from jax_slice import PRELUDE, JaxSlice
 from local_slice import wait_for
+from process_faults import end
 
 import tpukernel
 
@@ -147,6 +149,16 @@ def test_a_save_goes_on_bit_for_bit_on_a_new_slice(fresh, user, tmp_path):
         other.run(ARE_BACK)
 
 
+def test_a_save_follows_jaxs_processes_to_other_ranks(hosts, user, tmp_path):
+    hosts.run("mine = full(np.float32(10 + rank)); was = rank")
+    hosts.client.save("mine", "was", to=tmp_path)
+    user.up(4, "--python", os.environ.get("TPUKERNEL_TEST_PYTHON", sys.executable), "--env", "JAX_NUM_CPU_DEVICES=1")
+    joining = "initialize(os.environ['TPUKERNEL_JAX_COORDINATOR'], 4, [0, 3, 1, 2][rank])"
+    user.run(PRELUDE.replace("initialize()", joining))
+    assert "other ranks" in user("restore", tmp_path).stderr
+    user.run("assert value(mine) - 10 == was == jax.process_index() and float(mean(mine)) == 11.5")
+
+
 def test_each_distinct_shard_is_written_once_and_numpy_alone_reads_it(hosts, tmp_path):
     hosts.run("""
 counted = np.arange(1 << 20, dtype='int32')
@@ -166,21 +178,66 @@ def test_variables_are_kept_while_a_host_hangs_in_a_collective(fresh):
     fresh.run("params = step(full(1), 1.0); float(mean(ones))")
     # As on a new host, the worker has yet to compile its code for this.
     shutil.rmtree(Path(fresh.user.env["IPYTHONDIR"], "tpukernel"))
-    fresh.out_of_step("if rank == 2:\n    late = mean(ones)\n    float(late)")
+    fresh.out_of_step("newer = full(3)\nif rank == 2:\n    late = mean(ones)\n    float(late)")
     said = fresh.user("restart", "--keep").stderr
-    assert re.search(r"out of step. Of .*`params`.* may be wrong", said), said
+    assert "out of step. What was made since may be wrong: `newer`.\n" in said, said
     fresh.run("assert float(mean(params)) == 2 and 'late' not in dir()")
     fresh.assert_in_step()
+
+
+def test_with_a_host_dead_what_the_others_hold_in_full_is_kept_and_the_rest_is_named(fresh):
+    fresh.run(f"""{NO_FLAX.replace("dataclasses", "__import__('dataclasses')")}
+counted, grid = np.arange(4.0, dtype='f4'), Mesh(np.array(jax.devices()).reshape(2, 2), ('data', 'model'))
+halves = jax.make_array_from_callback((4,), NamedSharding(grid, P('model')), counted.__getitem__)
+@node
+class Model: weights: jax.Array; key: jax.Array
+model, key, device = Model(full(7, whole), jax.random.key(1)), jax.random.key(rank), jax.local_devices()[0]
+local = jnp.arange(3)""")
+    end(fresh.client.status()["hosts"][3]["worker_pid"])
+    wait_for(lambda: fresh.user.states()[3] == "dead", "the death")
+    said = fresh.user("restart", "--keep").stderr
+    assert "[3] Left out `ones`: a part of it was only on a host that was lost" in said, said
+    assert "[3] Left out `device`, `key`, `rank`: it differs between hosts" in said, said
+    fresh.run("""
+assert not {'ones', 'key', 'rank'} & set(globals()) and isinstance(model, Model) and local.tolist() == [0, 1, 2]
+assert (float(mean(halves)), float(mean(model.weights))) == (1.5, 7) and local.devices() == {jax.local_devices()[0]}
+assert model.key == jax.random.key(1)""")
+
+
+def test_a_loop_that_is_preempted_goes_on_bit_for_bit_from_the_save_at_the_notice(user):
+    python = os.environ.get("TPUKERNEL_TEST_PYTHON", sys.executable)
+    user.up(4, "--python", python, "--env", "JAX_NUM_CPU_DEVICES=1", "--autosave", "2s")
+    with JaxSlice(user) as hosts:
+        hosts.mend()
+        hosts.run(f"{NO_FLAX}{MODEL}unbroken = bits(train(begin(), range(300)))")
+        hosts.run("state = 'my own'")
+        cell = hosts.loop("train(begin(), range(300), 0.5)")
+
+        def saved_step():
+            folder = (user.status()["last_save"] or {}).get("folder")
+            return folder and "_stopped.done" in json.loads(Path(folder, "save.json").read_text())["variables"]
+
+        wait_for(saved_step, "an autosave in the loop")
+        user("up", "--no-notebook", "--autosave", "1h")
+        assert "'_stopped'" not in hosts.run("print(dir())", now=True) and not cell.done
+        before, engines = user.status()["last_save"], [host["engine_pid"] for host in user.status()["hosts"]]
+        for engine in engines:
+            os.kill(engine, signal.SIGTERM)
+        wait_for(lambda: user.status()["last_save"] != before, "the save at the notice")
+        end(*engines)
+        said = user("up", "--no-notebook").stderr
+        assert f"Cell {cell.number} (`train(begin(), range(300), 0.5)`) was cut short" in said and "`_stopped`" in said
+        hosts.run("assert bits(train(_stopped.state, range(_stopped.done + 1, 300))) == unbroken and 'own' in state")
 
 
 def test_a_save_of_hosts_that_are_out_of_step_says_so_when_it_is_restored(fresh, tmp_path):
     fresh.out_of_step("jax.block_until_ready(jax.jit(lambda x: (x * (2 + (rank == 1))).sum())(ones))")
     wait_for(lambda: {host["state"] for host in fresh.client.status()["hosts"]} == {"idle"}, "idle hosts")
-    fresh.run("mixed = ones")
-    assert "Of `mixed`, any" in fresh.user("save", "mixed", "--to", tmp_path).stderr
+    fresh.run("mixed = full(2)")
+    assert "may be wrong: `mixed`." in fresh.user("save", "mixed", "ones", "--to", tmp_path).stderr
     assert "out of step" in fresh.user("restore", "--list", tmp_path).stdout
     fresh.restart()
-    assert "Of `mixed`, any" in fresh.user("restore", tmp_path).stderr
+    assert "may be wrong: `mixed`." in fresh.user("restore", tmp_path).stderr
 
 
 def test_a_damaged_save_changes_no_variable(hosts, tmp_path):

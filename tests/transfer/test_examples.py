@@ -39,3 +39,8 @@ def test_the_hang_is_found_and_fixed(user):
     assert "... and then nothing" in hanging and "step 4" not in hanging
     assert re.search(r"\[3\].*next_batch.*\[0-2\].*process_allgather", hanging, re.DOTALL)
     assert "[0-3] step 3 of 3: mean 9.5" in fixed and "[0-3] finished" in fixed
+
+
+def test_training_survives_a_killed_host(user):
+    shown = execute(user, "preemption.ipynb")
+    assert "was cut short" in shown and "[0-3] bit for bit: True" in shown

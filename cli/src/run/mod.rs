@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tpukernel_base::{Error, ErrorKind, Ranks, Result, text};
 use tpukernel_client::Client;
+use tpukernel_client::magics::sync_imports;
 use tpukernel_deploy::Slice;
 use tpukernel_slice::Progress;
 use tpukernel_slice::host;
@@ -106,6 +107,12 @@ pub async fn run(args: Args) -> Result<()> {
     let task = args.task()?;
     let connected = args.which.connect(&Reporter::new()).await?;
     let (stop_on_failure, mut signals) = (matches!(task, Task::Command { .. }), Signals::listen()?);
+    if let (Task::Script { source, .. }, Some(file), false) =
+        (&task, args.argv.first().filter(|it| Path::new(it).is_file()), args.now)
+    {
+        let sync = async |invocation: &_| sync_imports(invocation, file, source.clone(), args.targets.clone()).await;
+        crate::magic::invoke(&connected, &mut signals, sync, |_| {}).await?;
+    }
     for attempt in 1.. {
         let run = Run { stop_on_failure, now: args.now, ..Run::new(task.clone(), args.targets.clone(), View::Events) };
         let mut watch = Watch::new(&connected.file, false);

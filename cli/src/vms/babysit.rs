@@ -9,8 +9,9 @@ use tpukernel_cloud::gcloud::Place;
 use tpukernel_cloud::lifecycle::babysit::{Babysitter, Options};
 use tpukernel_slice::{Home, Progress};
 
-use super::interval::seconds;
+use crate::care::{NOTIFY_VARIABLE, notify_url};
 use crate::terminal::say;
+use crate::times::seconds;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -22,6 +23,9 @@ pub struct Args {
     /// Run this shell command on this machine after each repair; may be repeated. The next preemption ends it
     #[arg(short, long)]
     command: Vec<String>,
+    /// Post to this URL, such as a Slack webhook, when the TPU is preempted, is back, or is no longer watched
+    #[arg(long, value_name = "URL", env = NOTIFY_VARIABLE, hide_env_values = true)]
+    notify: Option<String>,
     /// Say when it would be recreated, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -43,8 +47,9 @@ impl Progress for Log {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { name, interval, command, dry_run, place } = args;
-    let options = Options { name, place, interval, commands: command, dry_run };
+    let Args { name, interval, command, notify, dry_run, place } = args;
+    let notify = notify_url(notify.as_ref())?.filter(|url| !url.is_empty());
+    let options = Options { name, place, interval, commands: command, notify, dry_run };
     let mut babysitter = Babysitter::new(Home::from_env()?, options, Arc::new(Log)).await?;
     let listen = |kind| signal(kind).context("can't handle signals");
     let (mut interrupted, mut terminated) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
@@ -54,6 +59,6 @@ pub async fn run(args: Args) -> Result<()> {
         _ = interrupted.recv() => stopped(ErrorKind::Interrupted),
         _ = terminated.recv() => stopped(ErrorKind::Terminated),
     };
-    babysitter.end_commands().await;
+    babysitter.finish(&outcome).await;
     outcome
 }

@@ -10,8 +10,8 @@ use tpukernel_cloud::tpu::{Api, Tpu, wait};
 use tpukernel_infra::VmEnvironment;
 use tpukernel_slice::{Home, Progress};
 
-use super::interval::{LONGEST_RUN, run_duration};
 use crate::terminal::{Reporter, print};
+use crate::times::{LONGEST_RUN, run_duration};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("zone", |zone| zone.help("The zone [default: CLOUDSDK_COMPUTE_ZONE, else gcloud's]")))]

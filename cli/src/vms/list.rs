@@ -9,8 +9,8 @@ use tpukernel_cloud::tpu::Api;
 use tpukernel_cloud::tpu::listing::Listing;
 use tpukernel_slice::Home;
 
-use super::interval::seconds;
 use crate::terminal::{print, say, try_print};
+use crate::times::seconds;
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("zone", |zone| zone.help("Only this zone [default: all]")))]

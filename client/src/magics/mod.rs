@@ -26,7 +26,7 @@ pub use self::parse::{Description, Parsed};
 pub use self::px::{is_help, run_plain_cell};
 pub use self::restart::Restart;
 pub use self::save::{Restore, Save};
-pub use self::sync::SyncFolder;
+pub use self::sync::{SyncFolder, sync_imports};
 
 const ALL: &[Entry] = &[
     Entry::of::<px::Px>(),

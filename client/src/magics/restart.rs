@@ -3,13 +3,13 @@
 use serde::Deserialize;
 use tpukernel_base::text::indent;
 use tpukernel_base::{Error, ErrorKind, Ranks};
-use tpukernel_wire::protocol::{CellId, Reply, Request};
+use tpukernel_wire::protocol::{CellId, Reply, Request, read_values};
 
 use super::magic::Magic;
 use crate::client::unexpected;
 use crate::front_end::{Answer, Outcome, Stop};
 use crate::invocation::Invocation;
-use crate::saves;
+use crate::{lending, saves};
 
 /// Start a fresh Python on every host. Without --keep, all variables are lost
 #[derive(Debug, clap::Parser)]
@@ -27,18 +27,18 @@ struct Kept {
     failure: Option<String>,
 }
 
-/// Returns the last cell whose changes are kept.
-async fn keep(invocation: &Invocation, yes: bool) -> Outcome<CellId> {
+/// Returns the last cell whose changes are kept, and the hosts that had nothing to keep.
+async fn keep(invocation: &Invocation, yes: bool) -> Outcome<(CellId, Ranks)> {
     let client = invocation.client().await?;
     let asking = client.ask(Request::Keep { yes });
-    let Reply::Kept { values, after } = invocation.slow("Writing the variables", asking).await? else {
+    let Reply::Kept { values, after, absent } = invocation.slow("Writing the variables", asking).await? else {
         return Err(unexpected().into());
     };
     let failure = |(ranks, Kept { failure: why }): (Ranks, Kept)| {
         Some(format!("\n{}", indent(&format!("{} {}", ranks.label(), why?))))
     };
-    match saves::read(&values)?.into_iter().filter_map(failure).collect::<String>() {
-        failures if failures.is_empty() => Ok(after),
+    match read_values(&values)?.into_iter().filter_map(failure).collect::<String>() {
+        failures if failures.is_empty() => Ok((after, absent)),
         failures => {
             Err(Error::new(format!("nothing was restarted, since not every host has kept its variables:{failures}"))
                 .hint("mend that and try again, or restart without `--keep`")
@@ -68,12 +68,18 @@ impl Magic for Restart {
         if !self.keep {
             return self.restart(invocation, None).await;
         }
-        let status = invocation.status().await?;
-        let kept_after = keep(invocation, self.yes).await?;
+        let (kept_after, absent) = keep(invocation, self.yes).await?;
         let Answer::Report { text, .. } = self.restart(invocation, Some(kept_after)).await? else {
             return Err(unexpected().into());
         };
-        let restored = saves::restore(invocation, None, status.in_step == Some(false)).await.inspect_err(|_| {
+        let restoring = async {
+            if !absent.is_empty() {
+                let all: Ranks = invocation.status().await?.hosts.iter().map(|host| host.rank).collect();
+                lending::lend(invocation, &all.without(&absent), &absent).await?;
+            }
+            saves::restore(invocation, None).await
+        };
+        let restored = restoring.await.inspect_err(|_| {
             invocation
                 .warn("Python has restarted, and the variables are still kept: `%pxrestore --kept` tries again.\n");
         })?;

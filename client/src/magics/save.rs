@@ -6,11 +6,12 @@ use serde::Deserialize;
 use serde_json::json;
 use tpukernel_base::text::{self, count};
 use tpukernel_base::{Error, Rank, random_hex};
+use tpukernel_wire::protocol::{Agreed, Names};
 
 use super::magic::Magic;
 use crate::front_end::{Answer, Outcome};
 use crate::invocation::Invocation;
-use crate::saves::{self, Agreed, Calls, Names};
+use crate::saves::{self, Calls};
 use crate::split;
 
 /// Write the hosts' variables to a folder that all of them reach
@@ -19,7 +20,7 @@ pub struct Save {
     /// Only these variables [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// A folder of the hosts. The save is a new folder in it [default: the slice's shared storage]
+    /// A folder of the hosts, or gs://BUCKET/PATH. The save is a new folder in it [default: the slice's shared storage]
     #[arg(long, value_name = "DIR")]
     to: Option<String>,
 }
@@ -33,6 +34,8 @@ struct Saved {
     hosts: usize,
     variables: Vec<String>,
     in_step: Option<bool>,
+    /// What an autosave found wrong with the variables.
+    flaws: Vec<String>,
     fault: Option<String>,
 }
 
@@ -65,7 +68,7 @@ impl Save {
         let hosts = Vec::from_iter(by_rank.values());
         let manifest = json!({"hosts": hosts, "variables": agreed.names, "in_step": status.in_step});
         let saved: Saved = calls.ask_one("save.commit", json!({"to": to, "save": save, "manifest": manifest})).await?;
-        agreed.warn(invocation, status.in_step == Some(false));
+        saves::warn(invocation, &agreed);
         Ok(Answer::text(format!("Saved {} ({}) in {}\n", agreed.counted(), text::size(saved.bytes), saved.folder)))
     }
 }
@@ -111,9 +114,9 @@ fn table(Listing { folder, saves }: Listing) -> String {
     let row = |saved: Saved| match saved.fault {
         Some(fault) => vec![saved.folder, fault],
         None => {
-            let note = if saved.in_step == Some(false) { "out of step" } else { "" };
+            let note = if saved.in_step == Some(false) { "out of step".into() } else { saved.flaws.join("; ") };
             let (hosts, variables) = (count(saved.hosts, "host"), count(saved.variables.len(), "variable"));
-            vec![saved.folder, text::size(saved.bytes), hosts, variables, note.into()]
+            vec![saved.folder, text::size(saved.bytes), hosts, variables, note]
         }
     };
     text::table(&saves.into_iter().map(row).collect::<Vec<_>>())
@@ -128,14 +131,11 @@ impl Magic for Restore {
             return Ok(Answer::text(table(calls.ask_one("restore.listing", json!({"folder": self.folder})).await?)));
         }
         if self.kept {
-            return Ok(Answer::text(format!(
-                "Restored {}.\n",
-                saves::restore(invocation, None, false).await?.counted()
-            )));
+            return Ok(Answer::text(format!("Restored {}.\n", saves::restore(invocation, None).await?.counted())));
         }
         let hosts = invocation.status().await?.hosts.len();
         let saved: Saved = calls.ask_one("restore.find", json!({"folder": self.folder, "hosts": hosts})).await?;
-        let restored = saves::restore(invocation, Some(&saved.folder), saved.in_step == Some(false)).await?;
+        let restored = saves::restore(invocation, Some(&saved.folder)).await?;
         Ok(Answer::text(format!("Restored {} from {}\n", restored.counted(), saved.folder)))
     }
 }

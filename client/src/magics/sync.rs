@@ -24,14 +24,25 @@ impl Magic for SyncFolder {
     async fn run(self, invocation: &Invocation, _: String) -> Outcome {
         let (path, reading) = (invocation.path(&self.folder), format!("Reading the files in {}", self.folder));
         let folder = invocation.blocking(&reading, move || Folder::scan(&path)).await?;
-
-        let (task, buffers) = folder.offer();
         let targets = self.hosts.targets.or(invocation.settings().targets);
-        let offered = follow::call(invocation, task, Buffers::Held(buffers), targets).await?;
-        offered.check_answered()?;
-
-        let (task, buffers) = invocation.blocking(&reading, move || folder.delivery(&offered.ending)).await?;
-        follow::call(invocation, task, Buffers::Held(buffers), Some(offered.targets.to_string())).await?;
-        Ok(Answer::Nothing {})
+        send(invocation, folder, targets, &reading).await.map(|()| Answer::Nothing {})
     }
+}
+
+async fn send(invocation: &Invocation, folder: Folder, targets: Option<String>, reading: &str) -> Outcome<()> {
+    let (task, buffers) = folder.offer();
+    let offered = follow::call(invocation, task, Buffers::Held(buffers), targets).await?;
+    offered.check_answered()?;
+
+    let (task, buffers) = invocation.blocking(reading, move || folder.delivery(&offered.ending)).await?;
+    follow::call(invocation, task, Buffers::Held(buffers), Some(offered.targets.to_string())).await.map(drop)
+}
+
+/// Syncs the modules beside a script that it imports.
+pub async fn sync_imports(invocation: &Invocation, script: &str, source: String, targets: Option<String>) -> Outcome {
+    let (path, reading) = (invocation.folder.join(script), format!("Reading the modules beside {script}"));
+    if let Some(folder) = invocation.blocking(&reading, move || Folder::beside(&path, &source)).await? {
+        send(invocation, folder, targets, &reading).await?;
+    }
+    Ok(Answer::Nothing {})
 }

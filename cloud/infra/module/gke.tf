@@ -106,6 +106,7 @@ resource "google_container_node_pool" "cpu" {
 
   node_config {
     machine_type    = var.gke.cpu_machine_type
+    labels          = var.gke.scale_to_zero ? { "tpukernel/tpus-scale-to-zero" = "true" } : {} # For `up`.
     service_account = google_service_account.hosts.email
     oauth_scopes    = local.scopes
 
@@ -147,11 +148,13 @@ resource "google_container_node_pool" "tpu" {
   name           = "${var.gke.machine_type}-${var.gke.topology}-${split("-", var.zone)[2]}${count.index}${var.gke.flex_start ? "-flex" : ""}"
   cluster        = google_container_cluster.main[0].id
   node_locations = [var.zone]
-  node_count     = var.gke.flex_start ? null : ceil(local.hosts)
+  node_count     = var.gke.flex_start || var.gke.scale_to_zero ? null : ceil(local.hosts)
+  # So that a lack of quota or capacity shows now.
+  initial_node_count = var.gke.scale_to_zero && !var.gke.flex_start ? ceil(local.hosts) : null
 
-  # A flex-start pool is empty until pods ask for it, and then gets all of its hosts at once.
+  # A slice's hosts come and go together. A flex-start pool is empty until pods ask for it.
   dynamic "autoscaling" {
-    for_each = var.gke.flex_start ? [1] : []
+    for_each = var.gke.flex_start || var.gke.scale_to_zero ? [1] : []
     content {
       min_node_count  = 0
       max_node_count  = ceil(local.hosts)
@@ -225,7 +228,7 @@ resource "google_container_node_pool" "tpu" {
     }
 
     # With a workload policy, GKE fills these in as it sees fit. The pool's name covers a real change.
-    ignore_changes = [placement_policy]
+    ignore_changes = [placement_policy, initial_node_count]
   }
 
   # TPUs cost most, so they come last: a failure elsewhere then doesn't leave them idle.

@@ -31,6 +31,7 @@ variable "gke" {
     num_slices       = optional(number, 1)
     spot             = optional(bool, false)
     flex_start       = optional(bool, false)
+    scale_to_zero    = optional(bool, false)
     reservation      = optional(string)
     cpu_machine_type = optional(string, "e2-standard-8")
   })

@@ -153,6 +153,8 @@ impl Init {
             num_slices: self.num_slices,
             spot: self.spot,
             flex_start: self.flex_start,
+            // A reservation is billed whether or not it is used.
+            scale_to_zero: !self.tpu_vm && self.reservation.is_none(),
             reservation: self.reservation,
             data_disk_gib: self.data_disk_gib.unwrap_or(0),
             ssh_from: self.ssh_from,

@@ -46,6 +46,8 @@ pub fn show(environment: &Environment, outputs: &Outputs) -> Result<()> {
             }
             if environment.settings.flex_start {
                 eprintln!("Its TPUs are billed from when a slice gets them until GKE removes the idle nodes.");
+            } else if environment.settings.scale_to_zero && environment.settings.reservation.is_none() {
+                eprintln!("Its TPUs are billed until no pod has used them for about 10 minutes. `up` gets them back.");
             } else {
                 eprintln!("Its TPUs are billed until you run `{} --only tpu`.", environment.command("destroy"));
             }

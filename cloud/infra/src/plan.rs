@@ -69,7 +69,8 @@ pub fn describe(address: &str, values: &Value) -> String {
             format!("up to {}, flex-start", text::count(most as usize, "host"))
         }
         ("TPU pool", _) => {
-            let hosts = text::count(values["node_count"].as_u64().unwrap_or(0) as usize, "host");
+            let most = values["autoscaling"][0]["max_node_count"].as_u64().or(values["node_count"].as_u64());
+            let hosts = text::count(most.unwrap_or(0) as usize, "host");
             match get("/node_config/0/reservation_affinity/0/values/0").as_str() {
                 "" if values["node_config"][0]["spot"] == true => format!("{hosts}, spot"),
                 "" => format!("{hosts}, on demand"),

@@ -37,6 +37,8 @@ pub struct Settings {
     pub num_slices: u32,
     pub spot: bool,
     pub flex_start: bool,
+    /// A file that lacks it keeps its pools as they are.
+    pub scale_to_zero: bool,
     pub reservation: Option<String>,
     pub cpu_machine_type: String,
     pub filestore_gib: u32,
@@ -60,6 +62,7 @@ impl Default for Settings {
             num_slices: 1,
             spot: false,
             flex_start: false,
+            scale_to_zero: false,
             reservation: None,
             cpu_machine_type: "e2-standard-8".into(),
             filestore_gib: 1024,
@@ -207,6 +210,7 @@ impl Settings {
         let on_gke = "use GKE (no --tpu-vm, or platform = \"gke\")";
         require(shape.family.name != "tpu7x", "slice", "the Cloud TPU API doesn't offer tpu7x as a TPU VM", on_gke)?;
         require(self.num_slices == 1, "num_slices", "TPU VMs come one slice at a time", on_gke)?;
+        require(!self.scale_to_zero, "scale_to_zero", "`scale_to_zero` sets up GKE's pools, not TPU VMs", on_gke)?;
         require(!self.flex_start, "flex_start", "`flex_start` sets up GKE's pools, not TPU VMs", on_gke)?;
         for source in &self.ssh_from {
             require(
@@ -257,6 +261,7 @@ impl Settings {
             "num_slices": self.num_slices,
             "spot": self.spot,
             "flex_start": self.flex_start,
+            "scale_to_zero": self.scale_to_zero,
             "reservation": self.reservation,
             "cpu_machine_type": self.cpu_machine_type,
         });

@@ -31,6 +31,7 @@ pub fn render(name: &str, settings: &Settings) -> Result<String> {
     text += &line(s.reservation.is_some(), "reservation", s.reservation.as_deref().unwrap_or("my-reservation"), "");
     if s.platform == Platform::Gke {
         text += &line(true, "flex_start", s.flex_start, "TPUs come when a slice asks for them, for up to 7 days");
+        text += &line(true, "scale_to_zero", s.scale_to_zero, "TPUs that no pod has used for about 10 minutes go");
         text += &line(true, "num_slices", s.num_slices, "one TPU pool each");
         text += &line(true, "cpu_machine_type", &s.cpu_machine_type, "runs Jupyter and the controller");
     } else {

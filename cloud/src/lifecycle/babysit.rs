@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tpukernel_base::{Error, Result, text};
+use tpukernel_deploy::notify::Notifier;
 use tpukernel_slice::{Home, Progress};
 
 use super::commands::Background;
@@ -23,6 +24,7 @@ pub struct Options {
     /// Between looks.
     pub interval: Duration,
     pub commands: Vec<String>,
+    pub notify: Option<String>,
     /// Only say when the TPU would be recreated.
     pub dry_run: bool,
 }
@@ -33,6 +35,9 @@ pub struct Babysitter {
     tpu: Tpu,
     options: Options,
     log: Arc<dyn Progress>,
+    notifier: Notifier,
+    /// The last notification, which is not sent twice in a row.
+    notified: String,
     /// The service deletes a queued TPU when it preempts it, and with it what was changed since it was made.
     last_seen: Option<Node>,
     logged_condition: Option<String>,
@@ -58,10 +63,14 @@ impl<T: Into<Failure>> From<T> for Setback {
     }
 }
 
+fn needs_user(failure: &Failure) -> bool {
+    matches!(failure.kind, Kind::Other | Kind::Quota | Kind::Unhealthy)
+}
+
 async fn pause_after(failure: &Failure, failures: usize, interval: Duration, log: &dyn Progress) {
     let pause = backoff(interval, failures, failure);
-    let needs_user = matches!(failure.kind, Kind::Other | Kind::Quota | Kind::Unhealthy);
-    let hint: String = failure.error.hint.iter().filter(|_| needs_user).map(|hint| format!(" ({hint})")).collect();
+    let hint: String =
+        failure.error.hint.iter().filter(|_| needs_user(failure)).map(|hint| format!(" ({hint})")).collect();
     let when = if pause.as_secs() < 10 { format!("{:.1}s", pause.as_secs_f64()) } else { text::duration(pause) };
     log.note(&format!("{}{hint}; trying again in {when}", failure.error.message));
     tokio::time::sleep(pause).await;
@@ -86,7 +95,13 @@ impl Babysitter {
         for doubt in slices::on(&home, std::slice::from_ref(&tpu)).unknown {
             log.note(&format!("warning: {doubt}"));
         }
+        let posts = log.clone();
+        let report = move |posted: Result<()>| {
+            posted.unwrap_or_else(|error| posts.note(&format!("warning: a notification was not delivered: {error}")));
+        };
         Ok(Self {
+            notifier: Notifier::start(report),
+            notified: String::new(),
             api,
             home,
             tpu,
@@ -102,7 +117,7 @@ impl Babysitter {
         })
     }
 
-    /// Returns once the TPU was deleted, or fails once new TPUs keep doing no work. Call `end_commands` afterwards.
+    /// Returns once the TPU was deleted, or fails once new TPUs keep doing no work. Call `finish` afterwards.
     pub async fn watch(&mut self) -> Result<()> {
         let mut failures = 0;
         loop {
@@ -117,6 +132,9 @@ impl Babysitter {
                     return Ok(());
                 }
                 Err(Setback::Failed(failure)) => {
+                    if needs_user(&failure) {
+                        self.notify("repair_failed", &format!("needs a look: {}", failure.error.message));
+                    }
                     self.logged_condition = None;
                     failures += 1;
                     pause_after(&failure, failures, self.options.interval, &*self.log).await;
@@ -126,7 +144,22 @@ impl Babysitter {
         }
     }
 
-    pub async fn end_commands(&mut self) {
+    pub async fn finish(mut self, outcome: &Result<()>) {
+        self.end_commands().await;
+        let why = outcome.as_ref().map_or_else(|error| error.message.clone(), |()| "it has been deleted".into());
+        self.notify("babysit_ended", &format!("is no longer watched: {why}"));
+        self.notifier.finish().await;
+    }
+
+    fn notify(&mut self, event: &'static str, news: &str) {
+        let text = format!("tpukernel: the TPU {} {news}.", self.tpu);
+        if let Some(url) = self.options.notify.clone().filter(|_| self.notified != text) {
+            self.notified.clone_from(&text);
+            self.notifier.send(url, event, text);
+        }
+    }
+
+    async fn end_commands(&mut self) {
         if let Some(commands) = self.commands.take() {
             commands.end().await;
         }
@@ -169,6 +202,9 @@ impl Babysitter {
             }
         };
         let condition = if is_new { "preempted" } else { "half way through being recreated" };
+        if is_new {
+            self.notify("preempted", "was preempted");
+        }
         if self.options.dry_run {
             self.log_condition(&format!("{condition}; without --dry-run, it would be recreated now"));
             return Ok(());
@@ -176,6 +212,7 @@ impl Babysitter {
         self.log_condition(condition);
         let node = self.recreate(job, is_new).await?;
         drop(lock);
+        self.notify("recreated", "has been made again");
         Ok(self.tend(Some(&node), Verdict::Usable).await?)
     }
 

@@ -73,6 +73,11 @@ impl Backend for Ssh {
         plan::renew(record, options)
     }
 
+    async fn check_release(&self, _: &Record, progress: &dyn Progress) -> Result<()> {
+        progress.note("TPU VMs are billed until they are deleted, so --idle-timeout only saves and notifies");
+        Ok(())
+    }
+
     async fn start(&self, record: &mut Record, progress: &dyn Progress) -> Result<()> {
         start::start(record, progress).await
     }

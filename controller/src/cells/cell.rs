@@ -33,6 +33,7 @@ pub(super) enum Wait {
     Boundary,
     Hosts,
     InitFile,
+    Recovery,
     Log,
 }
 
@@ -176,7 +177,8 @@ impl Cell {
                 self.failures.clear();
                 self.pending.clear();
             }
-            Entry::Format(_) | Entry::Submitted(_) | Entry::Host(_) | Entry::OutOfStep(_) | Entry::Replaced(_) => {}
+            Entry::Format(_) | Entry::Submitted(_) | Entry::Lasted(_) => {}
+            Entry::Host(_) | Entry::OutOfStep(_) | Entry::Replaced(_) => {}
         }
     }
 
@@ -291,6 +293,17 @@ impl Cell {
         stopped && !failed_alike && !self.is_call()
     }
 
+    pub fn is_out_of_step(&self) -> bool {
+        self.out_of_step.is_some()
+    }
+
+    /// What suggests that it will never end.
+    pub fn holdup(&self) -> Option<String> {
+        let has_failed = !self.failures.is_empty() && !self.pending.is_empty();
+        let failed = has_failed.then(|| format!("It has failed on {}, and the others run on", self.failed().named()));
+        failed.or(self.pace.clone()).filter(|_| self.interrupted.is_none())
+    }
+
     /// Who is awaited, once there is something to say. `lost` are the pending hosts that are not here.
     pub fn progress(&self, lost: &Ranks, after: Option<Duration>, now: Instant) -> Option<String> {
         let straggling = self.first_finish.zip(after).is_some_and(|(first, after)| now >= first + after);
@@ -317,19 +330,7 @@ mod tests {
     #[test]
     fn hosts_that_share_a_machine_get_longer_to_stop_but_not_for_ever() {
         let start = Instant::now();
-        let submission = Submission {
-            request: "request".into(),
-            client: "client".into(),
-            user: "user".into(),
-            task: Task::Code("pass".into()),
-            targets: Ranks::all(64),
-            stop_on_failure: false,
-            input: false,
-            init: false,
-            in_notebook: false,
-            now: false,
-            guard: None,
-        };
+        let submission = Submission::new(Task::Code("pass".into()), Ranks::all(64));
         let mut cell = Cell::new(1, submission, start);
         let waits = |cell: &Cell, crowd| (0..60).find(|&at| cell.is_overdue(start + Duration::from_secs(at), || crowd));
         assert_eq!(waits(&cell, 1), None);

@@ -12,6 +12,7 @@ const INDEXED: usize = 1000;
 pub struct Indexed {
     pub summary: CellSummary,
     request: String,
+    is_chore: bool,
     pub reports: u64,
     /// How many of its reports came from an earlier controller's log.
     pub replayed_reports: u64,
@@ -38,6 +39,15 @@ impl Index {
     /// Oldest first.
     pub fn summaries(&self) -> impl DoubleEndedIterator<Item = &CellSummary> {
         self.cells.values().map(|indexed| &indexed.summary)
+    }
+
+    /// Those that users are shown, oldest first.
+    pub fn shown(&self) -> impl DoubleEndedIterator<Item = &CellSummary> {
+        self.cells.values().filter(|indexed| !indexed.is_chore).map(|indexed| &indexed.summary)
+    }
+
+    pub fn last_shown(&self) -> Option<CellId> {
+        Some(self.shown().next_back()?.cell)
     }
 
     pub fn by_request(&self, request: &str) -> Option<CellId> {
@@ -86,6 +96,8 @@ impl Index {
                 indexed.summary.verdict = Some(ending.verdict);
                 (ending.reports, ending.reports)
             }
+            Entry::StartTime(seconds) => return indexed.summary.started = Some(*seconds),
+            Entry::Lasted(milliseconds) => return indexed.summary.milliseconds = Some(*milliseconds),
             _ => return,
         };
         indexed.has_gap |= before > indexed.reports;
@@ -95,10 +107,11 @@ impl Index {
     fn add(&mut self, id: CellId, submission: &Submission) {
         self.skip_to(id);
         let (title, targets, owner) = (submission.task.title(), submission.targets.clone(), submission.owner());
-        let summary = CellSummary { cell: id, title, targets, owner, verdict: None };
+        let summary = CellSummary { cell: id, title, targets, owner, verdict: None, started: None, milliseconds: None };
         let request = submission.request.clone();
         self.requests.insert(request.clone(), id);
-        self.cells.insert(id, Indexed { summary, request, reports: 0, replayed_reports: 0, bytes: 0, has_gap: false });
+        let (is_chore, (reports, replayed_reports, bytes, has_gap)) = (submission.chore, Default::default());
+        self.cells.insert(id, Indexed { summary, request, is_chore, reports, replayed_reports, bytes, has_gap });
         if self.cells.len() > INDEXED {
             let oldest = self.summaries().find(|summary| summary.verdict.is_some()).map(|summary| summary.cell);
             if let Some(indexed) = oldest.and_then(|id| self.cells.remove(&id)) {

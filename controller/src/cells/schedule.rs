@@ -18,6 +18,7 @@ const MOST_QUEUED: usize = 1000;
 const MOST_QUEUED_BYTES: usize = 8 << 30;
 /// A cell that waits for anything but another cell says so after this long.
 const SILENT_WAIT: Duration = Duration::from_secs(2);
+const RECOVERING: &str = "Waiting for the variables to come back from the last save.";
 
 /// How a queued cell's targets stand.
 #[derive(Default)]
@@ -29,10 +30,10 @@ struct Readiness {
 }
 
 impl Readiness {
-    fn of(targets: &Ranks, hosts: &Hosts, now: Instant) -> Self {
+    fn of(cell: &Cell, hosts: &Hosts, now: Instant) -> Self {
         let mut readiness = Self::default();
-        for rank in targets.iter() {
-            match hosts.fitness(rank, now) {
+        for rank in cell.targets().iter() {
+            match if cell.submission.chore { hosts.fitness_to_save(rank, now) } else { hosts.fitness(rank, now) } {
                 Fitness::Ready => {}
                 Fitness::Busy(other) => {
                     readiness.busy_with.get_or_insert(other);
@@ -70,8 +71,9 @@ impl Cells {
         self.live.insert(id, Cell { buffers, ..Cell::new(id, submission.clone(), step.now) });
         let place = match &submission {
             Submission { init: true, .. } => 0,
-            Submission { now: true, .. } => {
-                self.queued().take_while(|cell| cell.submission.init || cell.submission.now).count()
+            Submission { now: true, .. } | Submission { chore: true, .. } => {
+                let goes_first = |other: &Submission| !other.is_users() || (other.now && submission.now);
+                self.queued().take_while(|cell| goes_first(&cell.submission)).count()
             }
             _ => self.queue.len(),
         };
@@ -101,15 +103,17 @@ impl Cells {
     ///
     /// A cell whose targets are ready is first logged as started, and stays in the queue until that is written. Till
     /// then it can still be refused or taken back. `awaits_init` says whether the `--init` file may yet come first,
-    /// and `boundary` in which round some hosts of a running cell wait for another to run there.
+    /// `is_recovering` that the variables are on their way back, and `boundary` in which round some hosts of a running cell wait for another to run there.
     pub fn schedule(
         &mut self,
         step: &mut Step,
         hosts: &Hosts,
         awaits_init: impl Fn(&Cell) -> bool,
+        is_recovering: bool,
         boundary: impl Fn(CellId, &Ranks) -> Option<RoundNumber>,
     ) -> Vec<CellId> {
         let (mut claimed, mut ready) = (Vec::<(CellId, Ranks)>::new(), Vec::new());
+        let chores: Vec<CellId> = self.running().filter(|cell| cell.submission.chore).map(|cell| cell.id).collect();
         // Each queued cell claims its targets, in the name of the cell that holds it up if there is one.
         for id in self.queue.clone() {
             let has_inner = !ready.is_empty() || self.running().any(|cell| cell.inside.is_some());
@@ -119,7 +123,7 @@ impl Cells {
                 claimed.push((holder, cell.targets().clone()));
                 continue;
             }
-            let Readiness { busy_with, busy, awaited, unfit } = Readiness::of(cell.targets(), hosts, step.now);
+            let Readiness { busy_with, busy, awaited, unfit } = Readiness::of(cell, hosts, step.now);
             if !unfit.is_empty() {
                 self.end_unstarted(step, id, Verdict::Refused, refusal(unfit));
                 continue;
@@ -127,7 +131,7 @@ impl Cells {
             let holder = busy_with.or(earlier);
             claimed.push((holder.unwrap_or(id), cell.targets().clone()));
             let is_late = step.now >= cell.since + SILENT_WAIT;
-            cell.awaits_boundary_of = busy_with.filter(|_| cell.submission.now);
+            cell.awaits_boundary_of = busy_with.filter(|other| cell.submission.now && !chores.contains(other));
             let outer = cell.awaits_boundary_of.filter(|_| earlier.is_none() && !has_inner);
             cell.inside = outer.and_then(|outer| Some(Inside { cell: outer, round: boundary(outer, &busy)? }));
             if let (Some(outer), None) = (cell.awaits_boundary_of, cell.inside) {
@@ -137,7 +141,13 @@ impl Cells {
                     });
                 }
             } else if let Some(other) = holder.filter(|_| cell.inside.is_none()) {
-                self.tell_once(step, id, Wait::Cell, |cells| cells.queue_notice(other));
+                if is_late || !self.get(other).is_some_and(|other| other.submission.chore) {
+                    self.tell_once(step, id, Wait::Cell, |cells| cells.queue_notice(other, is_recovering));
+                }
+            } else if is_recovering && cell.submission.is_users() {
+                if is_late {
+                    self.tell_once(step, id, Wait::Recovery, |_| RECOVERING.into());
+                }
             } else if !awaited.is_empty() {
                 if is_late && cell.told_of.is_empty() {
                     let notice = format!("Waiting for {} to start or to reconnect.", awaited.named());
@@ -170,8 +180,11 @@ impl Cells {
         }
     }
 
-    fn queue_notice(&self, other: CellId) -> String {
+    fn queue_notice(&self, other: CellId, is_recovering: bool) -> String {
         let Some(cell) = self.get(other) else { return format!("Queued behind cell {other}.") };
+        if cell.submission.chore {
+            return if is_recovering { RECOVERING } else { "Waiting for an autosave to copy the variables." }.into();
+        }
         let failed = cell.failed();
         let state = if failed.is_empty() {
             String::new()
@@ -193,7 +206,7 @@ impl Cells {
         let input = cell.submission.input && targets.len() == 1 && cell.inside.is_none();
         let Submission { task, request, in_notebook, guard, .. } = cell.submission.clone();
         let (lead, round) = (targets.first().unwrap_or(0), cell.inside.map(|inside| inside.round));
-        let order = Order { cell: id, task, lead, request, in_notebook, input, guard, round };
+        let order = Order { cell: id, task, lead, request, in_notebook, input, guard, round, out_of_step_since: None };
         self.queue.retain(|queued| *queued != id);
         self.running.insert(id);
         self.record(step, id, Entry::StartTime(step.io.unix_time()));

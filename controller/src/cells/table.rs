@@ -1,10 +1,11 @@
 //! The cells that are in memory. Every change to one is an entry in the log.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
 
 use tpukernel_base::{Error, Ranks, Result};
 use tpukernel_wire::Frames;
-use tpukernel_wire::protocol::{CellId, Ending, Failure, Order, Report, Value, Verdict};
+use tpukernel_wire::protocol::{CellId, CellSummary, Ending, Failure, Order, Report, Value, Verdict};
 
 use super::cell::Cell;
 use super::index::Index;
@@ -114,14 +115,28 @@ impl Cells {
 
     /// The cell that a user means. With no number: the oldest that runs, else the newest.
     pub fn resolve(&self, cell: Option<CellId>) -> Result<CellId> {
-        let newest = || Some(self.index.summaries().next_back()?.cell);
-        let id = cell.or(self.running.first().copied()).or_else(newest);
+        let running = self.running().find(|cell| !cell.submission.chore).map(|cell| cell.id);
+        let id = cell.or(running).or_else(|| self.index.last_shown());
         let id = id.ok_or_else(|| Error::new("no cell has run on this slice yet"))?;
         if id == SLICE || id > self.index.last_id() {
             return Err(Error::usage(format!("there is no cell {id}: the last is {}", self.index.last_id()))
                 .hint("`tpukernel logs --list` lists them"));
         }
         Ok(id)
+    }
+
+    /// For `logs --list`.
+    pub fn summaries(&self, now: Instant) -> Vec<CellSummary> {
+        let so_far = |summary: &CellSummary| CellSummary {
+            milliseconds: summary.milliseconds.or_else(|| self.running_for(summary.cell, now)),
+            ..summary.clone()
+        };
+        self.index.shown().map(so_far).collect()
+    }
+
+    fn running_for(&self, id: CellId, now: Instant) -> Option<u64> {
+        let cell = self.get(id).filter(|_| self.running.contains(&id))?;
+        Some(now.saturating_duration_since(cell.since).as_millis() as u64)
     }
 
     /// Hands a call's values over, once it has ended.
@@ -140,7 +155,11 @@ impl Cells {
     }
 
     pub fn warn(&mut self, step: &mut Step, id: CellId, warning: &str) {
-        self.record(step, id, Entry::Notice(format!("Warning: {warning}")));
+        self.tell(step, id, format!("Warning: {warning}"));
+    }
+
+    pub fn tell(&mut self, step: &mut Step, id: CellId, notice: String) {
+        self.record(step, id, Entry::Notice(notice));
     }
 
     /// Notes that the log lacks some of a cell's output.
@@ -163,6 +182,9 @@ impl Cells {
 
     pub(super) fn end(&mut self, step: &mut Step, ending: Ending, unevenly: Option<Unevenness>) {
         let Ending { cell, verdict, .. } = ending;
+        if let Some(milliseconds) = self.running_for(cell, step.now) {
+            self.record(step, cell, Entry::Lasted(milliseconds));
+        }
         self.running.remove(&cell);
         self.queue.retain(|queued| *queued != cell);
         self.record(step, cell, Entry::Ended(ending));

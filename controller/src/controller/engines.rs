@@ -44,6 +44,7 @@ fn join(
     };
     reply.id = parts.hosts.admit(id, Some(&hello.engine))?;
     reply.tpukernel = parts.hosts.join(step, peer, reply.id, id.is_some(), hello);
+    parts.care.greet(&mut parts.hosts, reply.id);
     Ok(())
 }
 
@@ -64,7 +65,8 @@ fn take_from_host(parts: &mut Parts, step: &mut Step, rank: Rank, message: FromH
     match message {
         FromHost::Report { cell, seq, events, buffers } => parts.take_report(step, cell, rank, seq, events, buffers),
         FromHost::Answer { question, answer } => {
-            parts.may_advance |= parts.questions.take_answer(question, rank, answer)
+            parts.may_advance |= parts.care.take_answer(question, rank, &answer);
+            parts.may_advance |= parts.questions.take_answer(question, rank, answer);
         }
         FromHost::Comm { cell, comm, buffers } => {
             let owner = parts.cells.index().get(cell).map(|indexed| indexed.summary.owner.client.as_str());

@@ -12,6 +12,7 @@ use tpukernel_wire::{Frames, Key, Message, WireError, link, protocol};
 
 use self::parts::Parts;
 pub use self::parts::Settings;
+use crate::care::Stored;
 use crate::hosts::HostNews;
 use crate::io::{Io, Step};
 use crate::journal::{Done, Journal, Writer};
@@ -48,6 +49,10 @@ pub enum Input {
     Log(Done),
     /// The text of `up --init`'s file, if there is one.
     InitFile(Result<Option<String>>),
+    /// What an earlier controller left in `care.json`. It comes first, if at all.
+    Care(Box<Stored>),
+    Posted(Result<()>),
+    Released(Result<()>),
 }
 
 pub struct Controller {
@@ -87,6 +92,9 @@ impl Controller {
             Input::Log(Done::Written(written)) => parts.take_written(step, written),
             Input::Log(Done::Read(page)) => parts.take_page(step, page),
             Input::InitFile(read) => parts.take_init_file(step, read),
+            Input::Care(stored) => parts.look_after(step, |care, scene| care.resume(scene, *stored)),
+            Input::Posted(posted) => parts.care.note_posted(posted),
+            Input::Released(released) => parts.look_after(step, |care, scene| care.note_released(scene, released)),
         }
         parts.pass_events_on(step);
     }
@@ -132,6 +140,9 @@ fn take_message(
 ) -> Result<(), WireError> {
     if port != Port::Registration {
         parts.replays.check(&message)?;
+        if matches!(port, Port::Client(_)) {
+            parts.care.note_work(step.now);
+        }
         return parts.route(step, |router, world| router.take_message(world, port, peer, message));
     }
     let msg_type = message.header()?.msg_type.into_owned();

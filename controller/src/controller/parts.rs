@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use tpukernel_base::text::{count, duration};
-use tpukernel_base::{Rank, Ranks, Result, random_hex};
+use tpukernel_base::{Rank, Ranks, Result};
 use tpukernel_wire::protocol::{CellId, Down, Event, Order, Reply, Status, Task};
 use tpukernel_wire::zmtp::PeerId;
 use tpukernel_wire::{Frames, Key, Replays, Session, Throttle, to_json};
 
+use crate::care::{self, Care};
 use crate::cells::{CellEvent, Cells};
 use crate::clients::Clients;
 use crate::collectives::Collectives;
@@ -48,6 +49,7 @@ pub struct Parts {
     pub collectives: Collectives,
     pub guard: Guard,
     pub init: InitFile,
+    pub care: Care,
     pub ipyparallel: Router,
     pub replays: Replays,
     pub throttle: Throttle,
@@ -72,6 +74,7 @@ impl Parts {
             sharing: Sharing::default(),
             collectives: Collectives::default(),
             init: InitFile::default(),
+            care: Care::new(settings.name.clone(), now),
             ipyparallel: Router::new(&key, settings.limits, settings.ping),
             replays: Replays::default(),
             throttle: Throttle::default(),
@@ -118,6 +121,24 @@ impl Parts {
         work(&mut self.viewers, &mut Scene { cells: &mut self.cells, hosts: &self.hosts, clients: &mut self.clients });
     }
 
+    /// Lends what looks after the slice all that it needs.
+    pub fn look_after<T>(&mut self, step: &mut Step, work: impl FnOnce(&mut Care, &mut care::Scene) -> T) -> T {
+        let awaits_init = self.init.is_unknown() || self.init.cell().is_some_and(|cell| self.cells.is_open(cell));
+        let Self { hosts, cells, guard, .. } = self;
+        let is_restarting = self.questions.has_restart();
+        work(&mut self.care, &mut care::Scene { step, hosts, cells, guard, awaits_init, is_restarting })
+    }
+
+    pub fn restart_hosts(&mut self, step: &mut Step, keeps: bool) {
+        self.look_after(step, |care, scene| care.note_restart(scene, keeps));
+        self.collectives.dismiss(step);
+        self.hosts.restart(step);
+        self.hosts.ranks().iter().for_each(|rank| self.guard.note_change(&self.hosts, rank));
+        self.cells.end_overdue(step, &mut self.hosts);
+        self.init.forget_warnings();
+        self.widgets.clear();
+    }
+
     /// Whether something needs the fast tick.
     pub fn is_busy(&self) -> bool {
         self.cells.is_busy() || !self.questions.is_empty() || self.viewers.are_behind() || self.ipyparallel.is_busy()
@@ -132,6 +153,7 @@ impl Parts {
         self.cells.settle_doubts(step, &self.hosts);
         self.warn_of_dropped_output(step);
         self.pass_events_on(step);
+        self.look_after(step, Care::tick);
         self.view(|viewers, scene| viewers.tick(step, scene));
         self.may_advance = true;
     }
@@ -146,10 +168,15 @@ impl Parts {
         self.pass_events_on(step);
         while std::mem::take(&mut self.may_advance) {
             self.poll_init_file(step);
+            if self.look_after(step, Care::advance) {
+                log::warn!("restarting the hosts that are left, so that the variables come back on all");
+                self.restart_hosts(step, false);
+            }
             for id in self.cells.schedule(
                 step,
                 &self.hosts,
                 |cell| self.init.is_awaited(cell.since),
+                self.care.is_recovering(),
                 |cell, ranks| self.guard.boundary(cell, ranks),
             ) {
                 self.warn_at_start(step, id);
@@ -193,7 +220,9 @@ impl Parts {
                 self.cells.end_part(step, cell, rank, outcome);
             }
             HostEvent::SawCell(last) => self.cells.skip_numbers(step, last),
-            HostEvent::Replaced(rank) => {
+            HostEvent::Joined => self.care.note_new_engine(step.now),
+            HostEvent::Replaced(rank, why) => {
+                self.care.note_replacement(&why);
                 if self.hosts.have_collectives(Some(rank)) {
                     self.collectives.suspect(step, format!("rank {rank} was replaced"));
                 }
@@ -203,7 +232,7 @@ impl Parts {
 
     fn take_cell_event(&mut self, step: &mut Step, event: CellEvent) {
         match event {
-            CellEvent::Started { order, targets, buffers } => self.send_order(step, &order, &targets, &buffers),
+            CellEvent::Started { order, targets, buffers } => self.send_order(step, order, &targets, &buffers),
             CellEvent::Signalled { cell, signal } => {
                 let is_meeting = signal == SIGINT && self.guard.interrupt(&self.cells, &self.hosts, cell, step.now);
                 self.cells.set_meeting(step, cell, is_meeting);
@@ -221,6 +250,8 @@ impl Parts {
             }
             CellEvent::Ended { cell, verdict, unevenly } => {
                 self.init.note_ending(cell, verdict);
+                self.cells.get(cell).inspect(|cell| self.guard.note_ending(&self.hosts, cell, step.now));
+                self.look_after(step, |care, scene| care.note_ending(scene, cell));
                 let is_unwatched =
                     unevenly.filter(|unevenly| unevenly.has_lost_a_host || !self.guard.watches_all(&self.hosts));
                 if let Some(unevenly) = is_unwatched.filter(|_| self.hosts.have_collectives(None)) {
@@ -245,13 +276,16 @@ impl Parts {
         }
     }
 
-    fn send_order(&mut self, step: &mut Step, order: &Order, targets: &Ranks, buffers: &Frames) {
+    fn send_order(&mut self, step: &mut Step, mut order: Order, targets: &Ranks, buffers: &Frames) {
+        if matches!(order.task, Task::Call { .. }) {
+            order.out_of_step_since = self.guard.out_of_step_since(&self.hosts, step.now);
+        }
         let encoded = to_json(&Down::Run(order.clone()));
         for rank in targets.iter() {
             if self.hosts.get(rank).is_some_and(|host| host.is_ours()) {
                 self.hosts.send_encoded(rank, encoded.clone(), buffers.clone());
             } else {
-                self.route(step, |router, world| router.run_cell(world, rank, order));
+                self.route(step, |router, world| router.run_cell(world, rank, &order));
             }
         }
     }
@@ -318,20 +352,9 @@ impl Parts {
     pub fn take_init_file(&mut self, step: &mut Step, read: Result<Option<String>>) {
         self.may_advance = true;
         let Some(code) = self.init.take_read(read, self.init_is_due(step)) else { return };
-        let submission = Submission {
-            request: random_hex(16),
-            client: String::new(),
-            user: String::new(),
-            task: Task::Code(code),
-            targets: self.hosts.ranks(),
-            stop_on_failure: false,
-            input: false,
-            init: true,
-            // Libraries remember what they were imported in, and notebooks go on from here.
-            in_notebook: true,
-            now: false,
-            guard: None,
-        };
+        // Libraries remember what they were imported in, and notebooks go on from here.
+        let submission =
+            Submission { init: true, in_notebook: true, ..Submission::new(Task::Code(code), self.hosts.ranks()) };
         match self.cells.submit(step, &self.hosts, submission, Vec::new()) {
             Ok(cell) => self.init.note_cell(cell),
             Err(error) => self.init.give_up(error, step.now),
@@ -344,7 +367,8 @@ impl Parts {
 
     /// What the user should know before trusting another cell.
     fn standing_warnings(&self, now: Instant) -> Vec<String> {
-        let mut warnings = self.hosts.warnings();
+        let mut warnings = self.hosts.warnings(self.care.may_recover());
+        warnings.extend(self.care.standing_warning());
         warnings.extend(self.init.warnings());
         warnings.extend(self.suspicion());
         warnings.extend(self.guard.warnings(&self.hosts, now));
@@ -352,10 +376,13 @@ impl Parts {
     }
 
     fn warn_at_start(&mut self, step: &mut Step, id: CellId) {
-        let Some(cell) = self.cells.get(id).filter(|cell| !cell.submission.init) else { return };
+        let Some(cell) = self.cells.get(id).filter(|cell| cell.submission.is_users()) else { return };
         // Nobody may be looking at a call's notices.
         let (is_seen, owner, targets) = (!cell.is_call(), cell.submission.owner(), cell.targets().clone());
         let restart = self.sharing.note_start(&owner, id, is_seen);
+        for notice in self.care.note_start(is_seen, step.now) {
+            self.cells.tell(step, id, notice);
+        }
         for warning in restart.into_iter().chain(self.standing_warnings(step.now)) {
             self.cells.warn(step, id, &warning);
         }
@@ -370,6 +397,7 @@ impl Parts {
 
     pub fn status(&self, step: &Step) -> Status {
         let mut warnings = self.standing_warnings(step.now);
+        warnings.extend(self.care.concerns());
         if let Some(fault) = step.journal.fault() {
             warnings.push(format!("{fault}. Cells still run, but their output is not kept."));
         }
@@ -380,6 +408,7 @@ impl Parts {
             ));
         }
         let init = self.init.cell().and_then(|cell| self.cells.index().get(cell));
+        let is_busy = self.hosts.iter().any(|(_, host)| host.vitals().other_work);
         Status {
             name: self.settings.name.clone(),
             controller_pid: std::process::id(),
@@ -391,22 +420,27 @@ impl Parts {
             },
             init: init.map(|indexed| indexed.summary.clone()),
             log_has_stalled: stalled.is_some(),
+            idle_seconds: self.care.idle_for(&self.cells, step.now).filter(|_| !is_busy).map(|time| time.as_secs()),
+            care: self.care.status(),
         }
     }
 
     fn answer(&mut self, step: &mut Step, Question { caller, kind, answers, .. }: Question) {
         let answer = match kind {
-            Kind::Status => return self.clients.reply_at_once(step, caller, &Reply::Status(self.status(step))),
+            Kind::Status => return self.clients.reply_at_once(step, caller, &Reply::Status(self.status(step).into())),
             Kind::Query => Ok(Reply::Answer(answers.into_values().next())),
             Kind::Stacks(targets) => Ok(Reply::Shown {
                 text: fold_stacks(&self.hosts, &self.guard, step.now, &targets, &answers),
                 html: None,
             }),
-            Kind::Keep(after) => keeping::conclude(&self.hosts, answers, after, step.now),
+            Kind::Keep(after, absent) => keeping::conclude(&self.hosts, answers, after, absent, step.now),
             Kind::Restart => self.hosts.check_restarted(step).map(|()| {
                 let mut text = format!("Restarted Python on {}.", count(self.hosts.ranks().len(), "host"));
                 if let Some(cell) = self.init.cell().filter(|cell| self.cells.is_open(*cell)) {
                     text += &format!(" The --init file is running as cell {cell}.");
+                }
+                if self.care.is_recovering() {
+                    text += " The variables are coming back from the last autosave.";
                 }
                 Reply::Shown { text: text + "\n", html: None }
             }),

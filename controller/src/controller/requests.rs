@@ -51,7 +51,7 @@ fn carry_out(
             let shown = Reply::Shown { text: status::table(&status), html: Some(status::grid(&status)) };
             parts.clients.reply_at_once(step, caller, &shown);
         }
-        Request::Cells {} => return Ok(Some(Reply::Cells(parts.cells.index().summaries().cloned().collect()))),
+        Request::Cells {} => return Ok(Some(Reply::Cells(parts.cells.summaries(step.now)))),
         Request::Run(request) => run(parts, step, caller, request, buffers)?,
         Request::Follow { cell, view, cursor } => return follow(parts, step, cell, Follower { caller, view, cursor }),
         Request::Interrupt { .. } | Request::Input { .. } if parts.clients.was_carried_out(caller) => return Ok(done),
@@ -72,12 +72,18 @@ fn carry_out(
             return Ok(done);
         }
         Request::Keep { yes } => {
+            parts.care.check_not_parked()?;
             parts.hosts.check_restartable()?;
             keeping::check_ready(&parts.hosts, step.now)?;
-            let (kind, awaited) = (Kind::Keep(parts.cells.index().last_id()), parts.hosts.ranks().iter().collect());
-            let question = parts.questions.open(caller, kind, awaited, step.now);
-            let are_out_of_step = !parts.guard.warnings(&parts.hosts, step.now).is_empty();
-            keeping::ask(&mut parts.hosts, question, are_out_of_step, yes, step.now);
+            let (after, absent) = (parts.cells.index().last_shown().unwrap_or(0), keeping::absent(&parts.hosts));
+            let awaited = parts.hosts.ranks().without(&absent).iter().collect();
+            let question = parts.questions.open(caller, Kind::Keep(after, absent), awaited, step.now);
+            let since = parts.guard.out_of_step_since(&parts.hosts, step.now);
+            keeping::ask(&mut parts.hosts, question, since, yes, step.now);
+        }
+        Request::Care { change, remembered } => {
+            let settings = parts.look_after(step, |care, scene| care.configure(scene, change, remembered));
+            return Ok(Some(Reply::Care(settings)));
         }
         Request::Restart { yes, kept_after } => {
             if !parts.clients.was_carried_out(caller) {
@@ -88,6 +94,7 @@ fn carry_out(
         }
         Request::Dismiss {} => {
             parts.collectives.dismiss(step);
+            parts.care.dismiss_loss(step);
             parts.guard.dismiss()?;
             return Ok(done);
         }
@@ -111,6 +118,7 @@ fn carry_out(
         Request::Comm(comm) => {
             // All hosts get it between the same two cells. One that lacks the widget ignores it.
             parts.widgets.note_from_notebook(&comm);
+            parts.care.note_work(step.now);
             let encoded = to_json(&Down::Comm(comm));
             for rank in parts.hosts.ranks().iter() {
                 parts.hosts.send_encoded(rank, encoded.clone(), buffers.clone());
@@ -127,6 +135,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
         return show(parts, step, id, follower);
     }
     parts.clients.check_never_run(caller, &run, |cell| parts.cells.index().remembers_all_after(cell))?;
+    parts.care.check_not_parked()?;
     let targets = parts.hosts.select(run.targets.as_deref())?;
     let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, .. } = run;
     let Owner { client, user } = parts.clients.owner(caller);
@@ -142,6 +151,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
         in_notebook,
         now,
         guard,
+        chore: false,
     };
     let id = parts.cells.submit(step, &parts.hosts, submission, buffers)?;
     show(parts, step, id, follower)
@@ -171,8 +181,10 @@ fn show(parts: &mut Parts, step: &mut Step, id: CellId, follower: Follower) -> R
 }
 
 fn restart(parts: &mut Parts, step: &mut Step, by: Owner, has_consent: bool, kept_after: Option<CellId>) -> Result<()> {
+    parts.care.check_not_parked()?;
     parts.hosts.check_restartable()?;
-    kept_after.map(|cell| keeping::check_nothing_since(cell, parts.cells.index().last_id())).transpose()?;
+    let last = parts.cells.index().last_shown().unwrap_or(0);
+    kept_after.map(|cell| keeping::check_nothing_since(cell, last)).transpose()?;
     if !has_consent {
         let work = parts.ipyparallel.work(&parts.hosts, step.now);
         sharing::check_restart(&by, &sharing::at_stake(&parts.cells, &parts.hosts, step.now), work, step.now)?;
@@ -180,11 +192,6 @@ fn restart(parts: &mut Parts, step: &mut Step, by: Owner, has_consent: bool, kep
     let restart = Restart { by, after: parts.cells.index().last_id(), keeps: kept_after.is_some() };
     parts.cells.note_restart(step, &restart);
     parts.sharing.note_restart(step.journal, restart);
-    parts.collectives.dismiss(step);
-    parts.hosts.restart(step);
-    parts.hosts.ranks().iter().for_each(|rank| parts.guard.note_change(&parts.hosts, rank));
-    parts.cells.end_overdue(step, &mut parts.hosts);
-    parts.init.forget_warnings();
-    parts.widgets.clear();
+    parts.restart_hosts(step, kept_after.is_some());
     Ok(())
 }

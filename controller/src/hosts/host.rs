@@ -271,6 +271,19 @@ impl Host {
         }
     }
 
+    /// A host that holds a preemption notice back can still take an autosave.
+    pub fn fitness_to_save(&self, now: Instant) -> Fitness {
+        match (self.fitness(now), self.assignment) {
+            (Fitness::Unfit(Unfit::Leaving(_)), None) if self.vitals.awaits_save => Fitness::Ready,
+            (Fitness::Unfit(Unfit::Leaving(_)), Some(Assignment { cell, abandoned: false, .. }))
+                if self.vitals.awaits_save =>
+            {
+                Fitness::Busy(cell)
+            }
+            (fitness, _) => fitness,
+        }
+    }
+
     pub fn state(&self) -> HostState {
         match self.unfit() {
             Some(Unfit::Lost(_) | Unfit::Leaving(_)) => HostState::Lost,

@@ -200,6 +200,9 @@ impl Hosts {
         for what in vitals.switched_off.iter().filter(|what| !host.vitals.switched_off.contains(what)) {
             log::warn!("rank {rank}: {what}");
         }
+        if vitals.awaits_save && !host.vitals.awaits_save {
+            self.events.push_back(HostEvent::Changed(rank));
+        }
         host.vitals = vitals;
         if let Some(engine) = host.engine.as_mut().filter(|_| is_heartbeat)
             && let Some((peer, pong)) = engine.peer.zip(engine.link.heartbeat(&self.session, to_json(&Down::Pong)))

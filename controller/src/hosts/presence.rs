@@ -32,11 +32,12 @@ impl Hosts {
             let why = why.unwrap_or_else(|| "its engine was replaced".into());
             self.engine_ended(step, rank, why.clone());
             if !was_fresh {
-                self.note_replacement(step, rank, why);
-                self.events.push_back(HostEvent::Replaced(rank));
+                self.note_replacement(step, rank, why.clone());
+                self.events.push_back(HostEvent::Replaced(rank, why));
             }
         }
         self.by_rank.insert(rank, host);
+        self.events.push_back(HostEvent::Joined);
     }
 
     pub(super) fn detach(&mut self, rank: Rank) -> Option<PeerId> {

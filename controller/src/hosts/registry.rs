@@ -24,8 +24,10 @@ pub enum HostEvent {
     Gone { rank: Rank, uuid: String, how: String },
     /// It will never say how this cell ended.
     PartEnded { rank: Rank, cell: CellId, outcome: Outcome },
-    /// A new engine has taken the rank of one that had variables.
-    Replaced(Rank),
+    /// A new engine has taken a rank.
+    Joined,
+    /// A new engine has taken the rank of one that had variables. Says why.
+    Replaced(Rank, String),
     /// An engine has been sent cells up to this one, whatever the log says.
     SawCell(CellId),
 }
@@ -126,6 +128,19 @@ impl Hosts {
 
     pub fn fitness(&self, rank: Rank, now: Instant) -> Fitness {
         self.get(rank).map_or(Fitness::Unfit(Unfit::Missing), |host| host.fitness(now))
+    }
+
+    pub fn fitness_to_save(&self, rank: Rank, now: Instant) -> Fitness {
+        self.get(rank).map_or(Fitness::Unfit(Unfit::Missing), |host| host.fitness_to_save(now))
+    }
+
+    /// Until a cell has run there.
+    pub fn was_replaced(&self, rank: Rank) -> bool {
+        self.replaced.contains_key(&rank)
+    }
+
+    pub fn has_lost_variables(&self, rank: Rank) -> bool {
+        self.was_replaced(rank) || self.get(rank).is_some_and(|host| matches!(host.unfit(), Some(Unfit::Dead(_))))
     }
 
     /// Whether the whole slice is ready, and has run nothing yet.
@@ -258,10 +273,10 @@ impl Hosts {
         Err(Error::new(format!("not every host has a fresh Python:\n{}", lines.join("\n"))).hint(hint))
     }
 
-    /// What the user should know of the hosts before trusting another cell.
-    pub fn warnings(&self) -> Vec<String> {
+    /// What the user should know of the hosts before trusting another cell. `may_recover` if a save has their variables.
+    pub fn warnings(&self, may_recover: bool) -> Vec<String> {
         let mut warnings = Vec::new();
-        for (ranks, why) in self.folded_replacements() {
+        for (ranks, why) in self.folded_replacements().into_iter().filter(|_| !may_recover) {
             let (was, its) = (ranks.agree("was", "were"), ranks.agree("its", "their"));
             let mut warning = format!("{} {was} replaced, and {its} variables are gone ({why}).", ranks.named());
             if self.replaced.len() < self.by_rank.len() {

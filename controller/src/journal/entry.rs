@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tpukernel_base::process::Process;
-use tpukernel_base::{Rank, Ranks};
+use tpukernel_base::{Rank, Ranks, random_hex};
 use tpukernel_wire::protocol::{CellId, Ending, Event, Guard, Outcome, Owner, Report, Task, Worker};
 
 pub const FORMAT: u32 = 1;
@@ -29,9 +29,23 @@ pub struct Submission {
     pub now: bool,
     #[serde(default)]
     pub guard: Option<Guard>,
+    /// A step of an autosave or of its restore, which users are not shown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub chore: bool,
 }
 
 impl Submission {
+    /// One of the controller's own.
+    pub fn new(task: Task, targets: Ranks) -> Self {
+        let (client, user, stop_on_failure, input, init, in_notebook, now, guard, chore) = Default::default();
+        let request = random_hex(16);
+        Self { request, client, user, task, targets, stop_on_failure, input, init, in_notebook, now, guard, chore }
+    }
+
+    pub fn is_users(&self) -> bool {
+        !self.init && !self.chore
+    }
+
     pub fn owner(&self) -> Owner {
         Owner { client: self.client.clone(), user: self.user.clone() }
     }
@@ -66,6 +80,8 @@ pub enum Entry {
     Started,
     /// In seconds since 1970.
     StartTime(u64),
+    /// In milliseconds.
+    Lasted(u64),
     /// `seq` is its number on the engine's link, so that a new controller can tell what it already has.
     Report {
         seq: Option<u64>,

@@ -39,7 +39,7 @@ pub struct Journal {
 /// Whether it is small, and nothing is lost with it: an engine sends a report again until it is acknowledged.
 fn can_wait(entry: &Entry) -> bool {
     match entry {
-        Entry::StartTime(_) => true,
+        Entry::StartTime(_) | Entry::Lasted(_) => true,
         Entry::Report { seq: Some(_), report } => matches!(report.events[..], [Event::Done(Outcome::Ok(_))]),
         _ => false,
     }

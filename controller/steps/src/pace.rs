@@ -39,6 +39,10 @@ impl Pace {
         self.moved.is_some_and(|moved| now >= moved + self.patience(least))
     }
 
+    pub fn is_launching(&self, now: Instant) -> bool {
+        self.has_launched() && !self.is_quiet_for(STALL, now)
+    }
+
     pub fn take_place(&mut self, rank: Rank, place: String) {
         self.places.insert(rank, place);
     }

@@ -383,6 +383,11 @@ impl Steps {
         Ok(())
     }
 
+    /// Whether a running cell has launched, and has not stalled since.
+    pub fn is_launching(&self, cell: CellId, now: Instant) -> bool {
+        self.watches.get(&cell).is_some_and(|watch| watch.pace.is_launching(now))
+    }
+
     /// ` (data.py:41 in read_batch)`, or nothing where that is not known.
     pub fn whereabouts(&self, cell: &CellView) -> String {
         self.watches.get(&cell.id).map(|watch| watch.pace.whereabouts(&cell.pending)).unwrap_or_default()

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tpukernel_base::process::Process;
 use tpukernel_controller::journal::Job;
-use tpukernel_controller::{Input, Io, Port};
+use tpukernel_controller::{Errand, Input, Io, Port};
 use tpukernel_wire::zmtp::PeerId;
 use tpukernel_wire::{Frames, Message};
 
@@ -157,6 +157,10 @@ impl Io for Network {
 
     fn start_log_job(&mut self, job: Job) {
         self.disk.jobs.push_back((self.now, job));
+    }
+
+    fn start_errand(&mut self, errand: Errand) {
+        panic!("{errand:?}, though nobody has asked that the slice be looked after");
     }
 
     fn start_reading_init_file(&mut self) {

@@ -27,7 +27,7 @@ fn finish_cells(world: &mut World) {
 
 fn status(world: &mut World) -> Status {
     let Reply::Status(status) = world.ask_within(BETA, Request::Status {}, SECOND) else { panic!("no status") };
-    status
+    *status
 }
 
 fn verdict(world: &World, client: usize, job: &str) -> Option<Verdict> {

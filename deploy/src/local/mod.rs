@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tpukernel_base::process::own_binary;
 use tpukernel_base::{Context, Error, ErrorKind, Rank, Ranks, Result, files, text};
+use tpukernel_protocol::Release;
 use tpukernel_slice::Progress;
 use tpukernel_slice::backend::{Diagnosis, ExecOutput, Part, UpOptions};
 use tpukernel_slice::checkup::{Checkup, Subject};
@@ -91,7 +92,7 @@ fn plan(home: &Home, name: &str, hosts: u32, options: &UpOptions) -> Result<Reco
         let old: Settings = running.settings()?;
         let differences = [
             ("--python", options.python.is_some() && old.python != settings.python),
-            ("--env", !settings.env.is_empty() && old.env != settings.env),
+            ("--env, --guard or --save-dir", !settings.env.is_empty() && old.env != settings.env),
             ("--slice", old.devices != settings.devices),
             ("--colab", running.is_running(notebook::ROLE) && settings.colab && !old.colab),
         ];
@@ -110,6 +111,7 @@ impl Settings {
     fn environment(&self, record: &Record, rank: Rank) -> Vec<(String, String)> {
         let mut ours = host::local_environment(rank, record.hosts, self.devices, self.jax_port);
         ours.push((host::SAVES, record.home().0.join("saves").join(&record.name).display().to_string()));
+        ours.push((host::LASTING, record.dir.join("hosts").display().to_string()));
         ours.into_iter().map(|(name, value)| (name.into(), value)).chain(self.env.iter().cloned()).collect()
     }
 
@@ -183,6 +185,10 @@ impl Backend for Local {
 
     async fn reach(&self, _: &mut Record) -> Result<()> {
         Ok(())
+    }
+
+    async fn allow_release(&self, _: &Record) -> Result<Release> {
+        Ok(Release::Engines)
     }
 
     async fn diagnose(&self, record: &Record, missing: &Ranks) -> Option<Diagnosis> {

@@ -1,5 +1,6 @@
 //! Starting a slice, or whatever of it has stopped.
 
+mod care;
 mod hosts;
 
 use std::fs::File;
@@ -13,6 +14,7 @@ use tpukernel_protocol::{
 use tpukernel_slice::backend::{USUAL_TIMEOUT, UpOptions};
 use tpukernel_slice::{Progress, Record};
 
+pub use self::care::settle;
 use self::hosts::wait_for_hosts;
 use crate::{Slice, Slices, down};
 
@@ -26,6 +28,7 @@ pub struct Started {
 
 /// Starts the slice that a backend has planned, and waits for its hosts.
 pub async fn up(slices: &Slices, slice: &mut Slice, options: &UpOptions, progress: &dyn Progress) -> Result<Started> {
+    care::check(slice, &options.care, progress).await?;
     let mut lock = slice.record.lock(progress).await?;
     let is_new = loop {
         match take_over(slices, slice, options, progress).await? {
@@ -55,7 +58,9 @@ pub async fn up(slices: &Slices, slice: &mut Slice, options: &UpOptions, progres
     if ready.is_err() && is_new {
         remove_if_worthless(slice, progress).await?;
     }
-    Ok(Started { init: unfinished_init(&ready?), init_waits: init_differs && !is_new && !is_renewed })
+    let status = ready?;
+    care::apply(slice, options.care.clone()).await?;
+    Ok(Started { init: unfinished_init(&status), init_waits: init_differs && !is_new && !is_renewed })
 }
 
 /// A local slice that never worked holds nothing worth keeping, and neither does a folder with no record.
@@ -66,16 +71,19 @@ async fn remove_if_worthless(Slice { record, backend }: &Slice, progress: &dyn P
     if record.home().load(&record.name)?.is_none_or(is_worthless) { down::remove(record) } else { Ok(()) }
 }
 
-/// Starts a slice again after it has lost its hosts, and waits for its `--init`. The record's `lock` is let go before
+/// Starts a slice again after it has lost its hosts, and waits for its `--init` and its variables. The record's `lock` is let go before
 /// the waiting, so that `down` still works.
 pub async fn bring_back(slice: &mut Slice, lock: File, progress: &dyn Progress) -> Result<()> {
     renew_if_older(slice, &UpOptions::default(), progress).await?;
     place(slice, progress).await?;
     drop(lock);
     let status = wait_for_hosts(slice, Instant::now(), Some(USUAL_TIMEOUT), progress).await?;
-    let Some(cell) = unfinished_init(&status) else { return Ok(()) };
-    progress.note(&format!("the --init file is cell {cell}"));
-    await_cell(&slice.record, cell, progress).await.map_err(init_failed)
+    care::apply(slice, Default::default()).await?;
+    if let Some(cell) = unfinished_init(&status) {
+        progress.note(&format!("the --init file is cell {cell}"));
+        await_cell(&slice.record, cell, progress).await.map_err(init_failed)?;
+    }
+    settle(slice, progress).await
 }
 
 pub fn init_failed(error: Error) -> Error {

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 use tpukernel_base::process::{self, Process};
 use tpukernel_base::random_hex;
 use tpukernel_wire::link::{Link, Received};
-use tpukernel_wire::protocol::{self, CellId, Event, HEARTBEAT, Hello, SILENCE, StepReport, Up, Welcome};
+use tpukernel_wire::protocol::{self, CellId, Down, Event, HEARTBEAT, Hello, SILENCE, StepReport, Up, Welcome};
 use tpukernel_wire::{Frames, Session, WireError, to_json};
 
 use super::join::Joined;
-use crate::buffers::Collector;
+use crate::buffers::{Buffers, Collector};
 use crate::host::Host;
 
 /// The output that may wait for the controller. Past it the worker's writes wait too, so nothing is lost.
@@ -100,6 +100,7 @@ impl OwnLink {
         self.exchange(joined, host).await;
         self.is_connected = false;
         self.link.disconnect();
+        host.obey(Down::SaveAtNotice(false), Buffers::default());
     }
 
     async fn exchange(&mut self, Joined { mut dealer, session, .. }: Joined, host: &mut Host) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tpukernel_wire::Frames;
-use tpukernel_wire::protocol::{CellId, Comm, Event, Jax, Json, Keep, Order, Query, StepReport, Stream};
+use tpukernel_wire::protocol::{Aside, CellId, Comm, Event, Jax, Json, Keep, Order, Query, StepReport, Stream};
 
 use crate::config::Startup;
 
@@ -32,6 +32,7 @@ pub enum ToGuard<'a> {
     /// Add the stacks of asyncio's tasks to the dump.
     Tasks {},
     Keep(&'a Keep),
+    Aside(&'a Aside),
 }
 
 /// Each that is given replaces its last value.
@@ -53,7 +54,7 @@ pub enum FromWorker {
     Facts(Facts),
     Jax(Jax),
     Steps(StepReport),
-    /// To [`ToGuard::Keep`].
+    /// To [`ToGuard::Keep`] or [`ToGuard::Aside`].
     Answer {
         question: u64,
         answer: Json,

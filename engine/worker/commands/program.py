@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import synced_before
 from ..frameworks import child_site, jax_cluster
 from ..interrupts import interrupts
 from ..shell import Failed
@@ -66,6 +67,8 @@ def _environment(extra: dict[str, str]) -> Iterator[dict[str, str]]:
     # `python` means the hosts' Python, even if its environment was never activated.
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment.get("PATH", os.defpath)])
     environment.update(extra)
+    if synced := synced_before.roots():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*synced, environment.get("PYTHONPATH")]))
     has_no_chips = environment.get("JAX_PLATFORMS") == "cpu" or jax_cluster.COORDINATOR in environment
     environment.setdefault("PJRT_DEVICE", "CPU" if has_no_chips else "TPU")
     with contextlib.ExitStack() as cleanup:

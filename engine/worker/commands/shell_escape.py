@@ -202,10 +202,9 @@ def _run_installer(command: str, write: Callable[[str], object]) -> int:
     return _run(command, write_as_typed)
 
 
-def _install(command: str) -> int:
+def _install(command: str, found: tuple[int, str] | None) -> int:
     """Hosts that share an environment take turns. One that waited while another ran the same command only repeats
     that one's output, so that 64 hosts install once and their output folds."""
-    found = _open_lock(command)
     if found is None:
         return _run_installer(command, sys.stdout.write)
     descriptor, folder = found
@@ -238,9 +237,14 @@ def system(command: str) -> int:
         raise OSError("Background processes not supported.")
     if not _INSTALLS.search(command):
         return _run(command, sys.stdout.write)
-    code = _install(command)
+    from . import installed
+
+    before, lock = installed.look(), _open_lock(command)
+    code = _install(command, lock)
     user_site.look_again()
     importlib.invalidate_caches()
+    if re.search(r"\bpip", command):
+        installed.note(command, before, lock and os.path.join(lock[1], LOCK_FILE), origins.job().lead)
     if code != 0 and _is_one_command(command):
         # Going on would leave hosts with different packages, and nobody the wiser.
         raise InstallError(f"the installer ended with exit code {code}; its output says why")

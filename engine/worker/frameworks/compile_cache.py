@@ -9,11 +9,10 @@ import threading
 import zlib
 from pathlib import Path
 
+from .. import lasting
 from ..compat.jax_compile_cache import cache_installer
 from ..steps import writes
 
-# Where it outlives the engine too.
-FOLDER = "TPUKERNEL_COMPILE_CACHE"
 MOST_BYTES = 2 << 30
 
 
@@ -59,6 +58,7 @@ class CompileCache:
 
 
 def install() -> None:
-    if place := os.environ.get(FOLDER) or os.environ.get("TPUKERNEL_SCRATCH"):
-        cache = CompileCache(Path(place, f"compiled-{os.environ.get('TPUKERNEL_RANK')}"))
+    scratch = os.environ.get("TPUKERNEL_SCRATCH")
+    if place := lasting.of_rank("compiled") or (scratch and os.path.join(scratch, "compiled")):
+        cache = CompileCache(Path(place))
         cache_installer.use(lambda install: install(cache))

@@ -107,6 +107,9 @@ class JaxSteps:
     def compiled(self, value: object) -> FunctionType | None:
         return jax_launches.compiled_function(value)
 
+    def live_arrays(self) -> list[Any]:
+        return [] if backend_reader.use(lambda read: read()) is None else list(sys.modules["jax"].live_arrays())
+
     def end_cell(self) -> None:
         if self._test is None and self.is_watching() and self.process() is not None:
             self._test_hooks()

@@ -26,6 +26,7 @@ class Job:
         self.lead = str(order.get("lead", RANK)) == RANK  # This is the lowest targeted rank.
         self.input = bool(order.get("input"))  # Somebody can answer `input()`.
         self.script: tuple[str, str] | None = None  # The name and text of the file that it runs.
+        self.out_of_step_since: int | None = order.get("out_of_step_since")
         self._request: str | None = order.get("request")
         self._last_names: dict[bytes, str] = {}
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from ..transfer.arrays import bytes_of
 from . import format
+from .storage import Folder
 
 # Between pieces an interrupt is heard.
 PIECE = 4 << 20
@@ -21,28 +20,6 @@ USER_DEFINED = 2
 
 class Damaged(Exception):
     """A file of a save is missing, or is not as it was written."""
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[Any]:
-    """It is private, and has its name only once it is whole and on the disk."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with open(partial, "wb", opener=_private) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Some network file systems sync only files.
-        os.fsync(folder)
-    os.close(folder)
 
 
 def _described(dtype: Any) -> Any:
@@ -65,12 +42,13 @@ def write_array(archive: zipfile.ZipFile, name: str, array: Any, advance: Callab
 class Archives(contextlib.ExitStack):
     """Reads a save. Other hosts' archives are opened only until what is looked for is found."""
 
-    def __init__(self, folder: Path, rank: int, hosts: int) -> None:
+    def __init__(self, folder: Folder, rank: int, hosts: int) -> None:
         super().__init__()
-        late = format.archive(folder, rank, late=True)
-        others = [format.archive(folder, other) for other in range(hosts) if other != rank]
-        self._unopened = [*reversed(others), *([late] if late.exists() else []), format.archive(folder, rank)]
-        self._members: dict[str, zipfile.ZipFile] = {}
+        late = format.archive(rank, late=True)
+        others = [format.archive(other) for other in range(hosts) if other != rank]
+        with self._reading(folder):
+            self._unopened = [*reversed(others), *({late} & folder.files().keys()), format.archive(rank)]
+        self._folder, self._members = folder, dict[str, zipfile.ZipFile]()
 
     @contextlib.contextmanager
     def _reading(self, file: object) -> Iterator[None]:
@@ -81,8 +59,9 @@ class Archives(contextlib.ExitStack):
 
     def _find(self, member: str) -> zipfile.ZipFile | None:
         while member not in self._members and self._unopened:
-            with self._reading(path := self._unopened.pop()):
-                archive = self.enter_context(zipfile.ZipFile(path))
+            with self._reading(path := f"{self._folder}/{self._unopened[-1]}"):
+                archive = zipfile.ZipFile(self.enter_context(self._folder.open(self._unopened.pop())))
+                archive.filename = path
             for name in archive.namelist():
                 self._members.setdefault(name, archive)
         return self._members.get(member)
@@ -91,14 +70,14 @@ class Archives(contextlib.ExitStack):
         return self._find(f"{name}.npy") is not None
 
     @contextlib.contextmanager
-    def _open(self, member: str) -> Iterator[Any]:
+    def open(self, member: str) -> Iterator[Any]:
         if (archive := self._find(member)) is None:
             raise Damaged(f"no file of the save has `{member}`")
         with self._reading(archive.filename), archive.open(member) as file:
             yield file
 
     def read(self, member: str) -> bytes:
-        with self._open(member) as file:
+        with self.open(member) as file:
             return bytes(file.read())
 
     def index(self) -> dict[str, Any]:
@@ -109,7 +88,7 @@ class Archives(contextlib.ExitStack):
 
         array = numpy.empty(shape, dtype)
         data = bytes_of(array)
-        with self._open(f"{name}.npy") as file:
+        with self.open(f"{name}.npy") as file:
             file.read(8)  # The magic string and the version.
             file.read(int.from_bytes(file.read(4), "little"))
             for start in range(0, len(data), PIECE):

@@ -6,7 +6,6 @@ its own method of the same name for each.
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 VERSION = 1
@@ -21,9 +20,9 @@ SURROUNDINGS = "surroundings.pickle"
 STOPPED = "_stopped"
 
 
-def archive(folder: Path, rank: int, *, late: bool = False) -> Path:
+def archive(rank: int, *, late: bool = False) -> str:
     """A `late` one has what the host left to another, which turned out not to hold the same."""
-    return folder / f"host-{rank}{'-late' if late else ''}.npz"
+    return f"host-{rank}{'-late' if late else ''}.npz"
 
 
 def namespace() -> Any: ...
@@ -37,4 +36,5 @@ def numpy_array(number: int, dtype: Any, is_fortran: bool) -> Any: ...
 def jax_array(number: int, dtype: Any, sharding: Any, is_weak: bool, is_committed: bool) -> Any: ...
 def keys(data: Any, implementation: Any) -> Any: ...
 def device(platform: str, number: int) -> Any: ...
+def on_own_device(platform: str, position: int, memory_kind: str | None) -> Any: ...
 def jitted(function: Any, options: Any) -> Any: ...

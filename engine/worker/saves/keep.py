@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from typing import Any
 
 from ..channel import channel
 from ..frameworks import readiness
@@ -25,27 +26,38 @@ def _progress() -> object:
     return frame, frame.f_lasti, [mesh.count for mesh in list(recorder.meshes.values())]
 
 
-def _keep(shell: Shell, question: int, is_stuck: bool, may_hang: bool, yes: bool) -> str | None:
+def _keep(
+    shell: Shell,
+    question: int,
+    is_stuck: bool,
+    may_hang: bool,
+    yes: bool,
+    is_lending: bool,
+    out_of_step_since: int | None,
+) -> str | None:
     """Returns why it failed, if it did. Even an import can, and the controller must hear of that."""
-    from . import folders, format
-    from .write import write
+    from . import folders, format, lend
+    from .write import take, variables, write
 
-    before, folder = _progress(), folders.kept()
-    if format.archive(folder, folders.rank()).exists() and not (yes or _has_kept.is_set()):
+    before, folder, values = _progress(), folders.kept(), variables(shell, [])
+    if format.archive(folders.rank()) in folder.files() and not (yes or _has_kept.is_set()):
         return "still has variables that were not restored: `%pxrestore --kept` sets them, and `--yes` replaces them"
-    folder.mkdir(0o700, exist_ok=True)
-    write(shell, folder, [], SHORT_PATIENCE if may_hang else readiness.timeout(), kept_as=str(question))
+    patience = SHORT_PATIENCE if may_hang else readiness.timeout()
+    taken, contents, groups = take(shell, values, patience, out_of_step_since, kept_as=str(question))
+    if is_lending:
+        taken.index["lending"] = lend.describe(values, contents, groups)
+    write(taken, folder)
     _has_kept.set()
     if is_stuck and _progress() != before:
         return "its cell went on meanwhile, so its variables may be of different steps"
     return None
 
 
-def start(shell: Shell, question: int, is_stuck: bool, may_hang: bool, yes: bool) -> None:
+def start(shell: Shell, question: int, **order: Any) -> None:
     def run() -> None:
         try:
             with _alone, writes.unguarded():
-                answer = _keep(shell, question, is_stuck, may_hang, yes)
+                answer = _keep(shell, question, **order)
         except OSError as cause:
             answer = f"can't write to its temporary folder: {cause.strerror or cause}"
         except BaseException as error:  # The controller waits for an answer.

@@ -76,6 +76,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.file, protocol=5)
         self._contents, self._namespace = contents, _Namespace()
         self.arrays: set[int] = set()
+        # Those that it names by their ids.
+        self.devices: set[int] = set()
         self._singletons = {id(found): name for name in SINGLETONS if (found := look_up(*name)) is not None}
 
     def _number(self, array: Any) -> int:
@@ -119,7 +121,12 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_jaxs(self, value: Any) -> Any:
         jax = sys.modules["jax"]
         if isinstance(value, jax.Device):
+            self.devices.add(value.id)
             return format.device, (value.platform, value.id)
+        if isinstance(value, jax.sharding.SingleDeviceSharding) and value.is_fully_addressable:
+            (device,) = value.device_set
+            position = jax.local_devices(backend=device.platform).index(device)
+            return format.on_own_device, (device.platform, position, value.memory_kind)
         if isinstance(value, jax.Array):
             if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
                 if value.is_deleted():
@@ -185,6 +192,7 @@ class Group:
     by_name: dict[str, set[int]]
     pickle: bytes
     arrays: set[int]
+    devices: set[int]
     merged_into: Group | None = field(default=None, repr=False)
 
     @property
@@ -223,7 +231,7 @@ def pickle_all(contents: Contents, values: dict[str, Any]) -> tuple[list[Group],
         except Exception as error:  # The value's own code runs, and may raise anything.
             left_out[name] = reason(error)
             continue
-        groups.append(group := Group({name: saver.arrays}, saver.file.getvalue(), saver.arrays))
+        groups.append(group := Group({name: saver.arrays}, saver.file.getvalue(), saver.arrays, saver.devices))
         for value in saver.shared():
             earlier, own = holders.setdefault(id(value), (value, group))[1].root(), group.root()
             if earlier is not own:
@@ -239,7 +247,7 @@ def _joined(contents: Contents, values: dict[str, Any], groups: list[Group]) -> 
         return groups[0]
     by_name = {name: numbers for group in groups for name, numbers in group.by_name.items()}
     saver = dump(contents, {name: values[name] for name in by_name})
-    return Group(by_name, saver.file.getvalue(), saver.arrays)
+    return Group(by_name, saver.file.getvalue(), saver.arrays, saver.devices)
 
 
 def paths(values: dict[str, Any]) -> dict[int, str]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..channel import Buffer
@@ -18,6 +16,7 @@ from ..transfer.sources import remember
 from . import folders, format, surroundings
 from .archive import Archives, Damaged
 from .progress import Bar
+from .storage import Folder
 from .unpickler import Loader
 
 
@@ -42,7 +41,7 @@ def _reading() -> Iterator[None]:
 
 
 def listing(shell: Shell, buffers: list[Buffer], folder: str | None) -> Answer:
-    def describe(save: Path) -> dict[str, Any]:
+    def describe(save: Folder) -> dict[str, Any]:
         try:
             found = folders.manifest(save)
         except Damaged:
@@ -67,7 +66,7 @@ def find(shell: Shell, buffers: list[Buffer], folder: str | None, hosts: int) ->
     return {**found, "folder": str(saves[-1]), "hosts": hosts}, ()
 
 
-def _rank_with_these_devices(folder: Path, hosts: list[list[int] | None]) -> int:
+def _rank_with_these_devices(folder: Folder, hosts: list[list[int] | None]) -> int:
     """On a new slice, JAX may number the same rank's devices otherwise."""
     rank, own = folders.rank(), surroundings.local_devices()
     if hosts[rank] is None or hosts[rank] == own:
@@ -83,7 +82,7 @@ def _load_pickles(loader: Loader, archives: Archives, groups: list[list[str]]) -
     """Returns the values, and why each other one did not load."""
     values, unloaded, failed = dict[str, Any](), dict[str, str](), list[int]()
     # One that failed may have needed a global of a later one.
-    for numbers in (range(len(groups)), failed):
+    for numbers in ([number for number, names in enumerate(groups) if names], failed):
         for number in list(numbers):
             try:
                 group = loader.load(archives.read(f"{number}.pickle"))
@@ -116,15 +115,15 @@ def _load(shell: Shell, archives: Archives, restore: str) -> dict[str, Any]:
         remember(file, source)
     bar.close()
     _loaded[restore] = Loaded(values, others, loader.arrivals, index)
-    answer = {"names": list(values), "left_out": index["left_out"] | unloaded, "spanning": index["spanning"]}
+    answer = {"names": list(values), "left_out": index["left_out"] | unloaded, "suspects": index["suspects"]}
     return {**answer, "unloaded": sorted(unloaded), "kept_as": index["kept_as"]}
 
 
 def load(shell: Shell, buffers: list[Buffer], restore: str, folder: str | None) -> Answer:
     """With no folder, what was kept over a restart."""
     _loaded.clear()
-    path, rank = folders.kept() if folder is None else Path(folder), folders.rank()
-    if folder is None and not format.archive(path, rank).exists():
+    path, rank = folders.kept() if folder is None else folders.resolve(folder), folders.rank()
+    if folder is None and format.archive(rank) not in path.files():
         raise plain(FileNotFoundError("no variables are kept from a restart"), "`%pxrestore --list` shows the saves")
     with _reading():
         hosts = [] if folder is None else folders.manifest(path)["hosts"]
@@ -148,9 +147,9 @@ def apply(shell: Shell, buffers: list[Buffer], restore: str, without: list[str],
     shell.user_ns.update(values)
     surroundings.share_with_modules(loaded.described["before_loading"], values)
     if loaded.surroundings is not None:
-        surroundings.apply(loaded.surroundings)
+        surroundings.apply(loaded.surroundings, loaded.described.get("unknown_generators", ()))
     if loaded.described["kept_as"] is not None and is_done:
-        shutil.rmtree(folders.kept())
+        folders.kept().remove_all()
 
 
 def discard(shell: Shell, buffers: list[Buffer], restore: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Shard(NamedTuple):
     may_be_a_copy: bool
     # That other host is expected to write it.
     is_anothers: bool
+    # By its sharding, other devices have the same.
+    is_replica: bool = False
 
 
 def shards_of(array: Any, rank: int) -> Iterator[Shard]:
@@ -39,7 +42,7 @@ def shards_of(array: Any, rank: int) -> Iterator[Shard]:
         box, read = box_of(shard.index, array.shape), functools.partial(on_host, shard.data)
         may_be_a_copy = box in replicated or (is_local and is_large)
         is_anothers = is_large and rank != 0 if is_local else shard.replica_id != 0
-        yield Shard(shard.device.id, box, shard.data.nbytes, read, may_be_a_copy, is_anothers)
+        yield Shard(shard.device.id, box, shard.data.nbytes, read, may_be_a_copy, is_anothers, box in replicated)
 
 
 def digest(data: Any) -> str:
@@ -76,3 +79,18 @@ class Writer:
 def least_bytes(shards: list[Shard], is_alone: bool) -> int:
     """What one array's shards take on the disk if its replicas are equal."""
     return sum({shard.box: shard.size for shard in shards if is_alone or not shard.is_anothers}.values())
+
+
+def copied(shards: list[Shard], shares_memory: bool) -> list[Shard]:
+    """One array's shards as they are now, whatever becomes of it. Equal replicas share one copy."""
+    numpy, first, copies = sys.modules["numpy"], dict[Any, Any](), []
+    for shard in shards:
+        data, earlier = shard.read(), first.get(shard.box)
+        as_bytes = (numpy.frombuffer(arrays.bytes_of(each), "uint8") for each in (data, earlier))
+        if earlier is not None and numpy.array_equal(*as_bytes):
+            data = earlier
+        elif shares_memory:
+            data = data.copy()
+        first.setdefault(shard.box, data)
+        copies.append(shard._replace(read=functools.partial(numpy.asarray, data)))
+    return copies

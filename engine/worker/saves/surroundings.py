@@ -6,6 +6,7 @@ import importlib
 import os
 import random
 import sys
+from collections.abc import Collection
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -132,9 +133,11 @@ def with_variables() -> dict[str, Any]:
     }
 
 
-def apply(found: dict[str, Any]) -> None:
-    random.setstate(found["random"])
-    if state := found["numpy.random"]:
+def apply(found: dict[str, Any], unknown_generators: Collection[str]) -> None:
+    """A host that was lost can't know the state of a generator that differed between hosts."""
+    if "random" not in unknown_generators:
+        random.setstate(found["random"])
+    if "numpy.random" not in unknown_generators and (state := found["numpy.random"]):
         numpy_random = importlib.import_module("numpy.random")
         numpy_random.set_bit_generator(getattr(numpy_random, state["bit_generator"])())
         numpy_random.set_state(state)

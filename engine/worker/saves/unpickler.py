@@ -83,7 +83,10 @@ class Loader:
         jax, described = importlib.import_module("jax"), self._arrays[str(number)]
         shape, devices = tuple(described["shape"]), {device.id: device for device in sharding.addressable_devices}
         shards, name, data = [], None, None
-        for shard in sorted(described["shards"], key=lambda shard: shard["name"]):
+        own = described["shards"]
+        if len(sharding.device_set) == len(devices) == 1:  # It may be another host's copy.
+            own = [{**own[0], "device": next(iter(devices))}]
+        for shard in sorted((shard for shard in own if shard["device"] in devices), key=lambda shard: shard["name"]):
             if shard["name"] != name:
                 name, data = shard["name"], self._read(shard, dtype).reshape(sharding.shard_shape(shape))
             place = jax.sharding.SingleDeviceSharding(devices[shard["device"]], memory_kind=sharding.memory_kind)
@@ -101,6 +104,10 @@ class Loader:
 
     def device(self, platform: str, number: int) -> Any:
         return _devices(platform)[number]
+
+    def on_own_device(self, platform: str, position: int, memory_kind: str | None) -> Any:
+        jax = importlib.import_module("jax")
+        return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=platform)[position], memory_kind=memory_kind)
 
     def jitted(self, function: Any, options: Any) -> Any:
         return jax_values.jitted(function, options)

@@ -17,15 +17,16 @@ from typing import Any, NamedTuple, Protocol
 
 from ..channel import channel
 from ..interrupts import interrupts
-from . import captured, writes
+from . import ages, captured, writes
 from .launches import MAIN, Mesh, Program, Site, hash_after, recorder
 from .loops import enclosing
 from .meeting import Boundary, Meeting
 from .places import is_users, place, users_frame, whereabouts
 from .scope import Scope
-from .stopped import is_a_functions, stop
+from .stopped import as_stopped, is_a_functions, stop
 
 MODE = "TPUKERNEL_GUARD"
+AUTOSAVE = "auto.copy"
 PERIOD = 0.25
 # A host that has launched this recently counts as looping, even in a loop that no launch has been traced to.
 RECENT = 0.5
@@ -65,6 +66,9 @@ class Framework(Protocol):
         """Whether that launch can be of no other program, such as one of the same name."""
 
     def end_cell(self) -> None: ...
+
+    def live_arrays(self) -> list[Any]:
+        """It starts nothing."""
 
     def compiled(self, value: object) -> FunctionType | None:
         """The Python function inside a value, if that is a compiled function."""
@@ -111,6 +115,8 @@ class Guard:
         self.report()
 
     def begin_cell(self, cell: int, mode: str | None) -> None:
+        if self._framework is not None and self._sent.get("is_watching"):
+            ages.note(self._framework.live_arrays(), self._cell)
         with self._lock:
             self._cell, self._mode, self._is_running, self._is_broken = cell, mode or default_mode(), True, False
             self._moved, self._awaited = 0.0, {}
@@ -327,6 +333,9 @@ class Guard:
             self._outer = self._outer or (self._cell, self._mode, recorder.set_aside())
             self._cell, self._mode = request["cell"], request.get("guard") or self._outer[1]
             recorder.begin_cell()
+        if request["task"].get("call", {}).get("name") == AUTOSAVE:
+            with as_stopped(boundary.frame, boundary.generators, self._namespace):
+                return self._serve_inside(request, lambda: self.report(is_final=True))
         scope = Scope(boundary, self._namespace)
 
         def finish() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -30,6 +32,23 @@ def function_frames(frame: FrameType, generators: list[FrameType]) -> list[Frame
     return [each for each in [*reversed(callers), *generators, frame] if is_a_functions(each)]
 
 
+def _locals(frame: FrameType, generators: list[FrameType]) -> dict[str, Any]:
+    return {name: value for each in function_frames(frame, generators) for name, value in each.f_locals.items()}
+
+
+@contextlib.contextmanager
+def as_stopped(frame: FrameType, generators: list[FrameType], namespace: dict[str, Any]) -> Iterator[None]:
+    """Meanwhile the namespace is as if the loop had been stopped."""
+    earlier = {name: namespace[name] for name in namespace.keys() & {"_stopped"}}
+    if kept := _locals(frame, generators):
+        namespace["_stopped"] = Stopped(**kept)
+    try:
+        yield
+    finally:
+        namespace.pop("_stopped", None)
+        namespace.update(earlier)
+
+
 def stop(frame: FrameType, loop: Loop, generators: list[FrameType], namespace: dict[str, Any]) -> KeyboardInterrupt:
     """Keeps the locals, and returns what to raise."""
     code, variables = frame.f_code, frame.f_locals
@@ -39,7 +58,7 @@ def stop(frame: FrameType, loop: Loop, generators: list[FrameType], namespace: d
     message = f"stopped together after a whole pass of the loop at {place(code, loop.line)}{function}"
     if counters:
         message += f", with {', '.join(counters[:MOST_SHOWN])}"
-    if kept := {name: value for each in function_frames(frame, generators) for name, value in each.f_locals.items()}:
+    if kept := _locals(frame, generators):
         namespace["_stopped"] = Stopped(**kept)
         message += ". The function's variables are kept in `_stopped`"
     return KeyboardInterrupt(f"{message}.")

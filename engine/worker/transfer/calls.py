@@ -23,6 +23,7 @@ CALLS = (
 SAVING = (
     *("save.begin", "save.complete", "save.commit", "save.discard"),
     *("restore.listing", "restore.find", "restore.load", "restore.apply", "restore.discard"),
+    *("auto.copy", "auto.find", "lend.offer", "lend.plan", "lend.pack", "lend.give", "lend.take", "lend.unpack"),
 )
 
 

@@ -42,7 +42,7 @@ class Part:
         return {name: value for name, value in fields.items() if value}
 
 
-class _Content(Fingerprinter):
+class Content(Fingerprinter):
     """Hashes what we don't take apart. It leaves out JAX's arrays and what can't be read, and lists them."""
 
     def __init__(self) -> None:
@@ -158,7 +158,7 @@ class _Walk:
             return self._container(part, [(f".{name}", each) for name, each in zip(value._fields, value, strict=True)])
         if not isinstance(value, dict) and type(value) not in SEQUENCES and (node := trees.take_apart(value)):
             # Static fields hold functions and JAX's own state, of which what can be read is compared.
-            static = _Content()
+            static = Content()
             part.reading.digests[0] = replicas.short(static(node.static))
             return self._container(part, node.children + static.arrays)
         if isinstance(value, (*SEQUENCES, Mapping)):
@@ -194,10 +194,10 @@ class _Walk:
         if not is_mapping:
             part.form += f" of {len(value)}"
         if len(value) > MOST_SIMPLE and all(type(member) in trees.SIMPLE for member in members):
-            part.reading = _of_numbers(_Content()(dict(value) if is_mapping else list(value)), members)
+            part.reading = _of_numbers(Content()(dict(value) if is_mapping else list(value)), members)
             return [part]
         if isinstance(value, collections.OrderedDict):
-            part.reading.digests[0] = replicas.short(_Content()(list(value)))
+            part.reading.digests[0] = replicas.short(Content()(list(value)))
         if not is_mapping:
             return self._container(part, [(f"[{index}]", member) for index, member in enumerate(value)])
         children = [(f"[{key!r}]", member) for key, member in value.items()]
@@ -212,7 +212,7 @@ class _Walk:
         return _merged(part, inside) if len(children) > MOST_PARTS else [part, *inside]
 
     def _whole(self, value: Any, part: Part) -> list[Part]:
-        content = _Content()
+        content = Content()
         part.reading = _of_numbers(content(value), value if isinstance(value, set | frozenset) else [value])
         if arrays.is_cpu_tensor(value) and (value.is_floating_point() or value.is_complex()):
             part.reading.has_nan, part.reading.has_infinity = bool(value.isnan().any()), bool(value.isinf().any())

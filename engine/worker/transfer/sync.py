@@ -8,12 +8,15 @@ import importlib.util
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 from .. import synced_before
 from ..channel import Buffer
+from ..output import origins
 from ..shell import Shell
+from . import mirror
 from .calls import Answer, plain
 from .modules import Modules
 from .reload import Reloader
@@ -36,26 +39,28 @@ class _Copy:
         listing = json.loads(bytes(manifest))
         self.root, self.name = Path(listing["root"]), listing["name"]
         self.files: list[dict[str, Any]] = listing["files"]
+        # It lists only what a script imports.
+        self.is_partial: bool = listing["is_partial"]
         self.paths = {file["path"] for file in self.files}
         for path in (self.name, *self.paths):
             if not _is_inside(path):
                 raise plain(ValueError(f"nothing was synced: `{path}` is not a path inside the folder"))
         key = hashlib.sha256(os.fsencode(self.root / self.name)).hexdigest()[:8]
         self.folder = _home() / key / self.name
-        self._record_file = _home() / f"{key}.json"
+        self.record_file = _home() / f"{key}.json"
         # What was written, by path: its digest, whether it is a program, and how the file then looked.
         self._written = self._read_record()
 
     def _read_record(self) -> dict[str, list[Any]]:
         try:
-            record = json.loads(self._record_file.read_bytes())
+            record = json.loads(self.record_file.read_bytes())
             if record["version"] != RECORD_VERSION:
                 raise ValueError(f"it has version {record['version']}")
             return dict(record["files"])
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, KeyError, TypeError) as cause:
-            error = OSError(f"nothing was synced: can't read {self._record_file}, the list of synced files: {cause}")
+            error = OSError(f"nothing was synced: can't read {self.record_file}, the list of synced files: {cause}")
             raise plain(error, f"remove it and {self.folder}, and run %pxsync again") from None
 
     def _look(self, path: str) -> list[int]:
@@ -74,7 +79,12 @@ class _Copy:
 
     def extra(self) -> list[str]:
         """Only what a sync wrote is ever removed, and not what the hosts' code has put beside it."""
-        return [path for path in self._written if path not in self.paths]
+        packages = {path.partition("/")[0] for path in self.paths}
+        unlisted = (path for path in self._written if path not in self.paths)
+        return [path for path in unlisted if not self.is_partial or path.partition("/")[0] in packages]
+
+    def written(self) -> list[str]:
+        return list(self._written)
 
     def _place(self, path: str) -> Path:
         file: Path = self.folder / path
@@ -102,9 +112,12 @@ class _Copy:
         self._written[path] = [hashlib.sha256(data).hexdigest(), executable, *self._look(path)]
 
     def save_record(self) -> None:
-        _replace(self._record_file, json.dumps({"version": RECORD_VERSION, "files": self._written}).encode(), 0o644)
+        _replace(self.record_file, json.dumps({"version": RECORD_VERSION, "files": self._written}).encode(), 0o644)
 
     def import_roots(self) -> list[Path]:
+        if self.is_partial:
+            earlier = (Path(root) for root in synced_before.roots() if Path(root).is_relative_to(self.folder.parent))
+            return list(dict.fromkeys([self.folder, *earlier]))
         if "__init__.py" in self.paths:
             return [self.folder.parent]
         has_src = "src/__init__.py" not in self.paths and any(path.startswith("src/") for path in self.paths)
@@ -167,11 +180,17 @@ def deliver(shell: Shell, buffers: list[Buffer]) -> None:
     except OSError as cause:
         raise plain(OSError(f"the sync stopped part of the way: {cause}"), "mend that, and run %pxsync again") from None
 
+    try:
+        mirror.update(_home(), copy.folder, copy.record_file, copy.written(), origins.job().lead)
+    except (OSError, ValueError, KeyError) as cause:
+        print(f"Warning: a host that is replaced will lack this sync: {cause}", file=sys.stderr)
+
     import_as(copy.folder, copy.root)
     synced_before.put_first(roots)
     importlib.invalidate_caches()
     changes = f"{_count(len(lacking), 'file')} copied" + (f", {len(extra)} removed" if extra else "")
-    print(f"{copy.name}: {changes if lacking or extra else 'up to date'}")
-    if reloaded := reloader.reload():
+    if not copy.is_partial:
+        print(f"{copy.name}: {changes if lacking or extra else 'up to date'}")
+    if (reloaded := reloader.reload()) and not copy.is_partial:
         more = f" and {len(reloaded) - MOST_NAMED} more" if len(reloaded) > MOST_NAMED else ""
         print(f"Reloaded {', '.join(sorted(reloaded)[:MOST_NAMED])}{more}")

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tpukernel_base::{Error, Rank, Ranks, random_hex};
 
-use super::{Bundle, CellId, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task};
+use super::{
+    Bundle, CareSettings, CareStatus, CellId, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task,
+};
 
 pub const REQUEST: &str = "tpukernel_request";
 pub const REPLY: &str = "tpukernel_reply";
@@ -67,6 +69,11 @@ pub enum Request {
         /// Replace variables that an earlier Python kept, and that were never restored in full.
         #[serde(default)]
         yes: bool,
+    },
+    /// Answered with all the settings. A controller that has none starts from `remembered`: it has lost its folder.
+    Care {
+        change: CareSettings,
+        remembered: Option<CareSettings>,
     },
     /// Takes a cell back if it has not begun, and does nothing otherwise.
     Withdraw {
@@ -337,6 +344,11 @@ pub struct Status {
     /// The cell log's disk does not answer.
     #[serde(default)]
     pub log_has_stalled: bool,
+    /// `None` while something runs.
+    #[serde(default)]
+    pub idle_seconds: Option<u64>,
+    #[serde(default)]
+    pub care: CareStatus,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -347,6 +359,12 @@ pub struct CellSummary {
     pub owner: Owner,
     /// `None` while it is queued or running.
     pub verdict: Option<Verdict>,
+    /// In seconds since 1970.
+    #[serde(default)]
+    pub started: Option<u64>,
+    /// How long it ran, or has run so far.
+    #[serde(default)]
+    pub milliseconds: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -365,7 +383,7 @@ pub enum Reply {
     },
     /// The final answer to any request that could not be carried out.
     Refused(Error),
-    Status(Status),
+    Status(Box<Status>),
     Cells(Vec<CellSummary>),
     /// Something for the user to read.
     Shown {
@@ -407,7 +425,10 @@ pub enum Reply {
     Kept {
         values: Vec<Value>,
         after: CellId,
+        /// Those that have no variables to keep, since they died or were replaced.
+        absent: Ranks,
     },
+    Care(CareSettings),
     /// From a widget that this client's cell opened. It answers no call.
     Comm(Comm),
 }

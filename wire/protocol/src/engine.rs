@@ -130,6 +130,8 @@ pub struct Vitals {
     pub frozen: bool,
     /// Why the engine will exit as soon as its worker has.
     pub leaving: Option<String>,
+    /// It has had a preemption notice, and holds that back until [`Down::SaveAtNotice`] is turned off.
+    pub awaits_save: bool,
     pub jax: Option<Jax>,
     /// What the worker has switched off because a library lacks a private API, each as a sentence for the user.
     pub switched_off: Vec<String>,
@@ -169,6 +171,17 @@ pub struct Order {
     /// A host that is in another cell runs this one at the boundary where it waits in this round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub round: Option<RoundNumber>,
+    /// The cell since which the hosts have been out of step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub out_of_step_since: Option<CellId>,
+}
+
+/// A step of an autosave. The worker takes it on a thread, beside any cell, and answers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Aside {
+    pub question: u64,
+    pub name: String,
+    pub arguments: Json,
 }
 
 /// The worker writes its variables to the engine's folder, and answers. If it ends first, nothing does.
@@ -181,6 +194,10 @@ pub struct Keep {
     pub may_hang: bool,
     /// As in the client's request.
     pub yes: bool,
+    /// Some host has lost its variables, and is to get what the others hold in full.
+    pub is_lending: bool,
+    /// As in an [`Order`].
+    pub out_of_step_since: Option<CellId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,6 +226,9 @@ pub enum Down {
         query: Query,
     },
     Keep(Keep),
+    Aside(Aside),
+    /// Whether a preemption notice is to wait for an autosave. A new connection starts without.
+    SaveAtNotice(bool),
     Comm(Comm),
     /// The buffers are the frames of an ipyparallel message.
     Relay(Channel),

@@ -1,13 +1,17 @@
 //! What our own parts say to each other, beside ipyparallel's messages. `docs/protocol.md` describes it.
 
+mod care;
 mod cell;
 mod client;
 mod engine;
+mod saves;
 mod steps;
 
+pub use care::*;
 pub use cell::*;
 pub use client::*;
 pub use engine::*;
+pub use saves::*;
 use serde::{Deserialize, Serialize};
 pub use steps::*;
 use tpukernel_base::{Error, ErrorKind, Result};

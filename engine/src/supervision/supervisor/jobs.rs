@@ -24,6 +24,8 @@ impl Supervisor {
             Down::Run(order) => self.take_cell(&order, buffers),
             Down::Steps(order) => self.act(Action::TellGuard(to_json(&order))),
             Down::Keep(keep) => self.act(Action::TellGuard(to_json(&ToGuard::Keep(&keep)))),
+            Down::Aside(aside) => self.act(Action::TellGuard(to_json(&ToGuard::Aside(&aside)))),
+            Down::SaveAtNotice(is_on) => self.saves_at_notice = is_on,
             Down::Interrupt { cell, signal } => self.interrupt(cell, parse_signal(&signal).unwrap_or(Signal::SIGINT)),
             Down::Input { cell, text } if self.running() == Some((cell, Kind::Cell)) => {
                 self.act(Action::Answer(cell, text));
@@ -106,7 +108,7 @@ impl Supervisor {
         let Some(job) = self.queue.pop_front() else { return false };
         let refusal = match (&self.worker.life, &job.buffers) {
             (Life::Dead(how), _) => Outcome::Died(format!("Python {how}")),
-            _ if self.stage == Stage::Gone || (is_leaving && job.kind != Kind::Unanswered) => {
+            _ if self.stage == Stage::Gone || (is_leaving && job.kind != Kind::Unanswered && !self.awaits_save()) => {
                 Outcome::Died("is shutting down".into())
             }
             (_, Buffers::Lost(why)) => Outcome::Error(failure("MemoryError", why)),
@@ -197,7 +199,7 @@ impl Supervisor {
 
     pub(super) fn signal(&mut self, signal: Signal) {
         // `run` stops a command everywhere when it ends on one host, and that one may only have saved sooner.
-        let is_saving = self.leaving().is_some_and(|leaving| leaving.notice.is_some());
+        let is_saving = self.leaving().is_some_and(|leaving| leaving.notice.is_some() || leaving.held.is_some());
         match &mut self.running {
             _ if self.stage != Stage::Alive => {}
             None if signal == Signal::SIGINT => {}

@@ -6,11 +6,11 @@ use nix::sys::signal::Signal;
 use tpukernel_base::text::{indent, last_lines};
 use tpukernel_wire::protocol::{Event, Life, Outcome, StepReport, Stream, Up, Vitals};
 
-use super::{Goal, Leaving, Stage, Supervisor, new_worker};
+use super::{Goal, Held, Leaving, Stage, Supervisor, new_worker};
 use crate::buffers::Buffers;
 use crate::supervision::io::{Action, Stop};
 use crate::supervision::job::{Job, Kind};
-use crate::supervision::preemption::Notice;
+use crate::supervision::preemption::{Member, Notice};
 use crate::worker::messages::ToWorker;
 
 /// How long code may take to checkpoint after SIGTERM. The platform's own limit is often shorter.
@@ -19,6 +19,8 @@ const TERMINATION_GRACE: Duration = Duration::from_secs(30);
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// How long a job has to say how the program that it waited for ended, before the worker gets SIGTERM too.
 const TIME_TO_REPORT: Duration = Duration::from_secs(1);
+/// How long an autosave may keep a notice from a handler: half of the shortest that GKE gives.
+const TIME_TO_SAVE: Duration = Duration::from_secs(7);
 const LAST_LINES: usize = 8;
 
 impl Supervisor {
@@ -100,27 +102,49 @@ impl Supervisor {
             Stop::Sigterm(_) => ("it was told to stop (SIGTERM), as on preemption", TERMINATION_GRACE),
         };
         log::info!("leaving: {why}");
-        let notice = match (stop, self.worker.pid.filter(|_| self.stage == Stage::Alive)) {
-            (Stop::Sigterm(family), Some(worker)) => {
-                let notice = Notice::new(worker, &family);
-                self.act(Action::Watch(notice.busy()));
-                if !notice.worker_waits {
-                    self.act(Action::Terminate(worker));
-                }
-                Some(notice)
+        let (mut notice, mut held) = (None, None);
+        match stop {
+            _ if self.stage != Stage::Alive => {}
+            Stop::Sigterm(family) if self.saves_at_notice => {
+                let pass_at = family.iter().any(|member| member.handles_sigterm).then_some(self.now + TIME_TO_SAVE);
+                held = Some(Held { family: Some(family), pass_at });
             }
-            (Stop::Sigint, Some(_)) => {
-                self.act(Action::SignalGroup(Signal::SIGINT));
-                None
-            }
-            _ => None,
-        };
+            Stop::Sigterm(family) => notice = self.give_notice(&family),
+            Stop::Sigint => self.act(Action::SignalGroup(Signal::SIGINT)),
+            Stop::Shutdown => {}
+        }
         let kill_at = Some(self.now + grace);
-        self.goal = Goal::Leave(Leaving { why, kill_at, notice, tell_worker_at: None, asked_to_exit: false });
+        self.goal = Goal::Leave(Leaving { why, kill_at, notice, tell_worker_at: None, asked_to_exit: false, held });
         // From now on a cell that came here would run on the other hosts only.
         self.report_vitals();
         if matches!(self.stage, Stage::Unwelcomed | Stage::EndingPredecessor | Stage::Gone) {
             self.depart(why, &Outcome::Died("is shutting down".into()));
+        }
+    }
+
+    fn give_notice(&mut self, family: &[Member]) -> Option<Notice> {
+        let worker = self.worker.pid?;
+        let notice = Notice::new(worker, family);
+        self.act(Action::Watch(notice.busy()));
+        if !notice.worker_waits && self.stage == Stage::Alive {
+            self.act(Action::Terminate(worker));
+        }
+        Some(notice)
+    }
+
+    /// Passes a notice on once the autosave is over, or has had its share of the time.
+    fn stop_holding(&mut self) {
+        let is_over = !self.saves_at_notice || self.stage != Stage::Alive;
+        let Goal::Leave(Leaving { held: slot @ Some(_), .. }) = &mut self.goal else { return };
+        let due = slot.as_mut().filter(|held| is_over || held.pass_at.is_some_and(|time| time <= self.now));
+        let family = due.and_then(|held| std::mem::replace(held, Held { family: None, pass_at: None }).family);
+        slot.take_if(|_| is_over);
+        let notice = family.and_then(|family| self.give_notice(&family));
+        if let (Goal::Leave(leaving), Some(notice)) = (&mut self.goal, notice) {
+            leaving.notice = Some(notice);
+        }
+        if is_over {
+            self.report_vitals();
         }
     }
 
@@ -132,10 +156,11 @@ impl Supervisor {
 
     /// Takes the steps that were waiting for a time, or for a process to end.
     pub(super) fn advance_life(&mut self) {
+        self.stop_holding();
         self.pass_notice_on();
         self.kill_if_late();
         let notice = self.leaving().and_then(|leaving| leaving.notice.as_ref());
-        if notice.is_some_and(|notice| !notice.is_over()) {
+        if self.awaits_save() || notice.is_some_and(|notice| !notice.is_over()) {
             return;
         }
         match &self.stage {
@@ -158,7 +183,7 @@ impl Supervisor {
         let Goal::Leave(leaving) = &mut self.goal else { return };
         leaving.tell_worker_at.take_if(|_| self.stage != Stage::Alive);
         if leaving.kill_at.take_if(|time| *time <= self.now).is_some() {
-            (leaving.notice, leaving.tell_worker_at, leaving.asked_to_exit) = (None, None, true);
+            (leaving.notice, leaving.tell_worker_at, leaving.asked_to_exit, leaving.held) = (None, None, true, None);
             if self.stage == Stage::Alive {
                 self.act(Action::SignalGroup(Signal::SIGKILL));
             }

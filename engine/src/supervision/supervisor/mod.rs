@@ -15,7 +15,7 @@ use tpukernel_wire::protocol::{self, CellId, Life, StepState, Up, Vitals};
 use super::batch::Batch;
 use super::io::{Action, Input, Progress};
 use super::job::{FIRST_IPYPARALLEL_JOB, Job, Kind};
-use super::preemption::Notice;
+use super::preemption::{Member, Notice};
 
 /// Where the worker's process stands.
 #[derive(Debug, PartialEq)]
@@ -47,6 +47,15 @@ struct Leaving {
     /// When a worker that was left alone for its programs' sake is told, now that they have ended.
     tell_worker_at: Option<Instant>,
     asked_to_exit: bool,
+    held: Option<Held>,
+}
+
+/// A preemption notice that waits for an autosave.
+struct Held {
+    /// `None` once it has been passed on.
+    family: Option<Vec<Member>>,
+    /// When it is passed on though the save goes on, since a handler wants time too.
+    pass_at: Option<Instant>,
 }
 
 struct Running {
@@ -71,6 +80,7 @@ pub struct Supervisor {
     worker: protocol::Worker,
     stage: Stage,
     goal: Goal,
+    saves_at_notice: bool,
     /// What the worker has said of itself.
     vitals: Vitals,
     /// Why we killed it, if not for a restart or to leave.
@@ -104,6 +114,7 @@ impl Supervisor {
             startup,
             stage: Stage::Unwelcomed,
             goal: Goal::Serve,
+            saves_at_notice: false,
             vitals: Vitals::default(),
             killed_for: None,
             queue: VecDeque::new(),
@@ -154,7 +165,8 @@ impl Supervisor {
         let (kill_at, tell_at) =
             self.leaving().map_or((None, None), |leaving| (leaving.kill_at, leaving.tell_worker_at));
         let break_in_at = self.running.as_ref().and_then(|job| job.break_in_at);
-        [self.batch.due(), break_in_at, kill_at, tell_at].into_iter().flatten().min()
+        let pass_at = self.leaving().and_then(|leaving| leaving.held.as_ref()?.pass_at);
+        [self.batch.due(), break_in_at, kill_at, tell_at, pass_at].into_iter().flatten().min()
     }
 
     pub fn worker(&self) -> &protocol::Worker {
@@ -166,6 +178,7 @@ impl Supervisor {
         Vitals {
             other_work: self.running().is_some_and(|(_, kind)| kind == Kind::Ipyparallel),
             leaving: self.leaving().map(|leaving| leaving.why.into()),
+            awaits_save: self.awaits_save(),
             ..self.vitals.clone()
         }
     }
@@ -205,6 +218,10 @@ impl Supervisor {
 
     fn leaving(&self) -> Option<&Leaving> {
         if let Goal::Leave(leaving) = &self.goal { Some(leaving) } else { None }
+    }
+
+    fn awaits_save(&self) -> bool {
+        self.leaving().is_some_and(|leaving| leaving.held.is_some())
     }
 
     fn act(&mut self, action: Action) {

@@ -148,6 +148,7 @@ impl World {
                 input: false,
                 guard: None,
                 round: None,
+                out_of_step_since: None,
             }),
             buffers,
         ));
@@ -168,6 +169,7 @@ impl World {
             input: false,
             guard: None,
             round: Some(1),
+            out_of_step_since: None,
         }));
         cell
     }

@@ -1,4 +1,4 @@
-//! The values of `--interval` and `--max-run-duration`.
+//! The values of flags that are times.
 
 use std::time::Duration;
 
@@ -11,14 +11,18 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 pub const LONGEST_RUN: Duration = Duration::from_secs(7 * 86_400);
 
 /// As gcloud writes it: `1d2h3m4s`.
-pub fn run_duration(text: &str) -> Result<Duration, &'static str> {
+pub fn with_units(text: &str) -> Option<Duration> {
+    let text = text.trim().to_ascii_lowercase();
     let part = |part: &str| {
         let mut units = [('d', 86_400), ('h', 3600), ('m', 60), ('s', 1)].into_iter();
         units.find_map(|(unit, seconds)| Some(u64::from(part.strip_suffix(unit)?.parse::<u32>().ok()?) * seconds))
     };
     let seconds: Option<u64> = text.split_inclusive(|c: char| !c.is_ascii_digit()).map(part).sum();
-    let duration = seconds.map(Duration::from_secs).filter(|run| !run.is_zero() && *run <= LONGEST_RUN);
-    duration.ok_or("give up to 7 days, as in 90m, 72h or 1d12h")
+    seconds.map(Duration::from_secs).filter(|run| !run.is_zero() && *run <= LONGEST_RUN)
+}
+
+pub fn run_duration(text: &str) -> Result<Duration, &'static str> {
+    with_units(text).ok_or("give up to 7 days, as in 90m, 72h or 1d12h")
 }
 
 #[cfg(test)]

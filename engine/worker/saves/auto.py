@@ -1,0 +1,187 @@
+"""A host's side of an autosave. `controller/src/care/saving.rs` has the order of the steps.
+
+`copy` and `find` are cells. The other steps run on a thread, beside the user's cell.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..channel import Buffer, channel
+from ..frameworks import readiness
+from ..output import origins
+from ..shell import Shell
+from ..steps import writes
+from ..transfer import arrays
+from ..transfer.calls import Answer
+from . import flaws, folders, format, restore, shards, surroundings
+from . import write as writing
+from .archive import Damaged
+from .progress import size
+from .save import remove_unless_whole, write_manifest, write_missing
+from .storage import Folder
+
+# Of the free memory, what a copy may take.
+MOST_OF_MEMORY = 0.8
+# A left-out variable that had arrays may hold the model.
+DONATED = "donated"
+
+_one_at_a_time = threading.Lock()
+# Each has at most one save, by its name.
+_copies: dict[str, writing.Taken] = {}
+_left: dict[str, dict[str, shards.Shard]] = {}
+
+
+def _attempt(step: Callable[[], Any]) -> Any:
+    try:
+        with writes.unguarded():
+            return step()
+    except OSError as cause:
+        return {"failure": f"can't write to {os.environ.get(folders.DEFAULT)}: {cause.strerror or cause}"}
+    except Exception as error:  # The controller waits for an answer, and the user's cell must not hear of it.
+        return {"failure": f"{type(error).__name__}: {error}"[:500]}
+
+
+def _free_memory() -> float:
+    """Of the machine, or of the container if that is less. Caches count as free."""
+
+    def field(file: str, name: str) -> int:
+        return int(next(line for line in Path(file).read_text().splitlines() if line.startswith(name)).split()[1])
+
+    free = float("inf")
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        free = 1024 * field("/proc/meminfo", "MemAvailable:")
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - field("/sys/fs/cgroup/memory.stat", "anon ")
+        )
+    return free
+
+
+def _copy(shell: Shell, save: str) -> dict[str, Any]:
+    _copies.clear()
+    _left.clear()
+    values = writing.variables(shell, [])
+    taken, contents, _ = writing.take(shell, values, readiness.timeout(), origins.job().out_of_step_since)
+    needed = sum(shards.least_bytes(each, is_alone=True) for each in taken.shards.values())
+    if needed > MOST_OF_MEMORY * (free := _free_memory()):
+        raise MemoryError(f"a copy of this host's arrays takes {size(needed)}, and {size(free)} of memory is free")
+    for number, each in taken.shards.items():
+        array = contents.arrays[number]
+        is_on_chips = arrays.is_jax_array(array) and all(device.platform != "cpu" for device in array.devices())
+        taken.shards[number] = shards.copied(each, shares_memory=not is_on_chips)
+    saved, left_out = {id(contents.arrays[number]) for number in taken.shards}, taken.index["left_out"]
+    lost = [name for name in left_out if flaws.holds_other_arrays(values[name], saved, shell.user_ns)]
+    _copies[save] = taken
+    answer = {**taken.names(), "with_own_arrays": sorted({*taken.holders.values(), *lost})}
+    return {**answer, "bytes": taken.least_bytes(), "devices": surroundings.local_devices()}
+
+
+def copy(shell: Shell, buffers: list[Buffer], save: str) -> Answer:
+    """The only step that holds the user's loop up. It does not touch the folder, which may not answer."""
+    began = time.monotonic()
+    return {**_attempt(lambda: _copy(shell, save)), "seconds": time.monotonic() - began}, ()
+
+
+def _root() -> Folder:
+    (root := folders.resolve(None)).create()
+    return root
+
+
+def _write(save: str) -> dict[str, Any]:
+    taken = _copies[save]
+    _left[save] = writing.write(taken, _root() / save)
+    donated = [name for name, why in taken.index["left_out"].items() if DONATED in why]
+    return {"flaws": sorted({*flaws.in_copies(taken), *(f"`{name}` is left out" for name in donated)})}
+
+
+def _complete(save: str, hosts: int) -> dict[str, Any]:
+    taken, left = _copies.pop(save), _left.pop(save)
+    missing = {name for name, shard in write_missing(_root() / save, hosts, left).items() if shard.is_replica}
+    described = ((name, taken.index["arrays"][number]["shards"]) for number, name in taken.holders.items())
+    return {
+        "flaws": sorted(
+            {flaws.differing(name) for name, parts in described if any(part["name"] in missing for part in parts)}
+        )
+    }
+
+
+def _series(root: Folder, ending: str) -> dict[str, set[str] | None]:
+    """The flaws of each save whose name ends so, the oldest first. One that is not whole has None."""
+
+    def flaws_of(name: str) -> set[str] | None:
+        return set(folders.manifest(root / name).get("flaws", ())) if folders.is_whole(root / name) else None
+
+    found = {}
+    for name in sorted(name for name in root.folders() if name.endswith(ending)):
+        with contextlib.suppress(Damaged):  # It is neither restored nor removed.
+            found[name] = flaws_of(name)
+    return found
+
+
+def _commit(save: str, manifest: dict[str, Any], spared: str | None) -> dict[str, Any]:
+    root = _root()
+    earlier = _series(root, save[save.index("-auto-") :])
+    earlier = {name: found for name, found in earlier.items() if name != save and name >= (spared or "")}
+    answer = write_manifest(root / save, manifest)
+    whole = [(name, found) for name, found in earlier.items() if found is not None]
+    for name in earlier.keys() - flaws.to_keep([*whole, (save, set(manifest["flaws"]))]):
+        (root / name).remove(format.MANIFEST)
+        (root / name).remove_all()
+    return {**answer, "new_flaws": sorted(set(manifest["flaws"]) - whole[-1][1]) if whole else [], "free": root.free()}
+
+
+def _discard(save: str) -> None:
+    _copies.pop(save, None)
+    _left.pop(save, None)
+    remove_unless_whole(folders.resolve(None) / save)
+
+
+def _try_folder(trial: str, size: int) -> dict[str, Any]:
+    folder, data = _root() / f".trial-{trial}", os.urandom(min(size, 1 << 20))
+    folder.create()
+    began = time.monotonic()
+    with folder.new_file(format.archive(folders.rank())) as file:
+        for _ in range(size // len(data)):
+            file.write(data)
+    return {"seconds": time.monotonic() - began, "free": folder.free()}
+
+
+def _end_trial(trial: str, hosts: int) -> dict[str, Any]:
+    if folders.rank() != 0:
+        return {}
+    found = (folder := _root() / f".trial-{trial}").files()
+    folder.remove_all()
+    return {} if len(found) == hosts else {"failure": f"does not share {_root()} with all other hosts"}
+
+
+STEPS: dict[str, Callable[..., Any]] = {
+    step.__name__[1:]: step for step in (_write, _complete, _commit, _discard, _try_folder, _end_trial)
+}
+
+
+def start(question: int, name: str, arguments: dict[str, Any]) -> None:
+    def run() -> None:
+        with _one_at_a_time:
+            answer = _attempt(lambda: STEPS[name](**arguments))
+        channel.send(0, {"answer": {"question": question, "answer": answer or {}}})
+
+    threading.Thread(target=run, name="tpukernel-autosave", daemon=True).start()
+
+
+def find(shell: Shell, buffers: list[Buffer], series: str, hosts: int) -> Answer:
+    """The slice's newest autosave, if it has one."""
+    root = folders.resolve(None)
+    whole = [(name, found) for name, found in _series(root, f"-auto-{series}").items() if found is not None]
+    if not whole:
+        return None, ()
+    (newest, its_flaws), older = whole[-1], None
+    for name, found in whole[:-1]:
+        if new := [flaw for flaw in sorted(its_flaws - found) if not flaw.endswith("is left out")]:
+            older = (new, str(root / name))
+    return {**restore.find(shell, buffers, str(root / newest), hosts)[0], "older": older}, ()
