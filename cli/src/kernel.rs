@@ -24,13 +24,11 @@ pub struct Args {
     connection_file: PathBuf,
 }
 
-/// The descriptors of two sockets that Python has handed down.
+/// The descriptor of the socket that Python has handed down.
 #[derive(Debug, clap::Args)]
 pub struct BridgeArgs {
     #[arg(value_parser = clap::value_parser!(RawFd).range(0..))]
     channel: RawFd,
-    #[arg(value_parser = clap::value_parser!(RawFd).range(0..))]
-    uploads: RawFd,
 }
 
 /// A notebook means the slice that any other command would, with the same environment.
@@ -82,5 +80,5 @@ fn inherit(descriptor: RawFd) -> Result<UnixStream> {
 
 pub async fn bridge(args: BridgeArgs) -> Result<()> {
     tpukernel_base::logging::start(log::LevelFilter::Warn);
-    tpukernel_client::bridge::serve(inherit(args.channel)?, inherit(args.uploads)?, find).await
+    tpukernel_client::bridge::serve(inherit(args.channel)?, find).await
 }

@@ -7,14 +7,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::future::OptionFuture;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, MissedTickBehavior};
 use tpukernel_base::{Error, ErrorKind, Result, random_hex};
-use tpukernel_wire::protocol::{self, Cursor, Output, Reply, Request, Status, Stream, View};
+use tpukernel_wire::link::PART;
+use tpukernel_wire::protocol::{self, CellId, Cursor, Output, Reply, Request, Status, Stream, View};
 use tpukernel_wire::{Frames, Key};
 
+use crate::buffers::{Buffers, Wants};
 use crate::connection::{ANSWER_TIMEOUT, Connection, UNASKED};
-use crate::socket::Buffers;
 
 /// How long a client keeps dialling a controller that went away.
 const RECONNECT_FOR: Duration = Duration::from_secs(60);
@@ -24,6 +27,8 @@ const TELL_AFTER: Duration = Duration::from_secs(2);
 const BYTES_PER_SECOND: u64 = 128 << 10;
 /// Replies that may wait for a slow reader before the connection stops being read.
 const UNREAD: usize = 16;
+/// Streamed bytes that may wait for the connection, and so stand before an interrupt.
+const UNSENT: usize = 1 << 20;
 
 const RUNS_ON_HINT: &str = "A cell that had started runs on, and `%pxattach` or `tpukernel logs -f` follows it";
 const CUT_NOTICE: &str = "Lost the connection to the controller. The cell runs on; trying again for a minute.";
@@ -57,13 +62,24 @@ impl Pending {
         let _ = self.replies.try_send(Ok((reply, Vec::new())));
     }
 
+    /// The `id` of its `Run`, if it is one.
+    fn run_id(&self) -> Option<&String> {
+        match &self.request {
+            Request::Run(run) => Some(&run.id),
+            Request::Follow { cursor, .. } => Some(&cursor.request),
+            _ => None,
+        }
+    }
+
     /// Notes how far the call has come, and says whether more replies can follow.
     fn advance(&mut self, reply: &Reply) -> bool {
         match (reply, &mut self.request) {
             (Reply::Accepted { cell, .. }, Request::Run(run)) => {
                 let cursor = Cursor { request: run.id.clone(), ..Cursor::default() };
                 self.request = Request::Follow { cell: Some(*cell), view: run.view, cursor };
-                self.buffers = Buffers::default();
+                if let Buffers::Held(sent) = &mut self.buffers {
+                    sent.clear();
+                }
             }
             (Reply::Accepted { cell, .. }, Request::Follow { cell: followed, .. }) => *followed = Some(*cell),
             (
@@ -72,7 +88,9 @@ impl Pending {
             ) => {
                 *cursor = Cursor { request: std::mem::take(&mut cursor.request), ..new.clone() };
             }
-            (Reply::Ended(_), Request::Follow { cursor, .. }) => cursor.ended = true,
+            (Reply::Ended(_), Request::Follow { cursor, .. }) => {
+                (cursor.ended, self.buffers) = (true, Buffers::default())
+            }
             (Reply::Input { .. } | Reply::Comm(_), _) => {}
             _ => return false,
         }
@@ -193,6 +211,22 @@ impl Silence {
     }
 }
 
+/// What a ping may be behind.
+fn on_the_way(buffers: &Buffers) -> u64 {
+    match buffers {
+        Buffers::Held(frames) => frames.iter().map(|frame| frame.len() as u64).sum(),
+        Buffers::Streamed { .. } => 2 * UNSENT as u64,
+    }
+}
+
+fn send_pieces(connection: &mut Connection, cell: CellId, offset: u64, stretch: Option<Bytes>) {
+    let Some(stretch) = stretch else { return connection.send(u64::MAX, &Request::Piece { cell, offset }, Vec::new()) };
+    for start in (0..stretch.len()).step_by(PART) {
+        let piece = stretch.slice(start..stretch.len().min(start + PART));
+        connection.send(u64::MAX, &Request::Piece { cell, offset: offset + start as u64 }, vec![piece]);
+    }
+}
+
 struct Driver {
     path: PathBuf,
     key: Key,
@@ -288,8 +322,9 @@ impl Driver {
             && run.epoch.is_empty()
         {
             run.epoch = connection.epoch.clone();
+            run.streamed = if let Buffers::Streamed { sizes, .. } = &call.buffers { Some(sizes.clone()) } else { None };
         }
-        connection.send(number, &call.request, call.buffers.clone());
+        connection.send(number, &call.request, call.buffers.held());
     }
 
     /// Serves until the connection is cut, and says whether the client is still wanted.
@@ -299,15 +334,32 @@ impl Driver {
         }
         let mut beat = tokio::time::interval_at(Instant::now() + protocol::HEARTBEAT, protocol::HEARTBEAT);
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut silence = Silence::default();
+        let (mut silence, mut wants, mut reading) = (Silence::default(), Wants::default(), None);
         loop {
+            if reading.is_none() {
+                let has_room = connection.has_room(UNSENT);
+                reading = wants.next().map(|stretch| Box::pin(async { tokio::join!(stretch, has_room).0 }));
+            }
             tokio::select! {
                 received = connection.receive() => {
                     let Some((number, reply, buffers)) = received else { return true };
                     silence = Silence::after(&reply);
-                    if !matches!(reply, Reply::Coming { .. }) {
-                        self.deliver(number, reply, buffers).await;
+                    match reply {
+                        Reply::Coming { .. } => {}
+                        Reply::Wanted { request, cell, offset, length, anew } => {
+                            let call = self.calls.values().find(|call| call.run_id() == Some(&request));
+                            let read = call.and_then(|call| match &call.buffers {
+                                Buffers::Streamed { read, .. } => Some(read.clone()),
+                                Buffers::Held(_) => None,
+                            });
+                            wants.add(cell, offset..offset.saturating_add(length), anew, read);
+                        }
+                        reply => self.deliver(number, reply, buffers).await,
                     }
+                }
+                Some((cell, offset, stretch)) = OptionFuture::from(reading.as_mut()) => {
+                    reading = None;
+                    send_pieces(&mut connection, cell, offset, stretch);
                 }
                 request = inbox.recv() => {
                     let Some((call, unasked)) = request else { return false };
@@ -315,10 +367,10 @@ impl Driver {
                     self.transmit(&mut connection, number);
                 }
                 _ = beat.tick() => {
-                    if silence.is_too_long(self.calls.values().map(|call| call.buffers.bytes()).sum()) {
+                    if silence.is_too_long(self.calls.values().map(|call| on_the_way(&call.buffers)).sum()) {
                         return true;
                     }
-                    connection.send(u64::MAX, &Request::Ping {}, Buffers::default());
+                    connection.send(u64::MAX, &Request::Ping {}, Vec::new());
                 }
             }
         }

@@ -13,12 +13,12 @@ use tpukernel_base::{Error, Ranks, Result};
 use tpukernel_wire::Frames;
 use tpukernel_wire::protocol::{CellId, Cursor, Ending, Reply, Request, Run, Task};
 
+use crate::buffers::Buffers;
 use crate::client::{Call, unexpected};
 use crate::front_end::{Answer, CellEvent, InNotebook, Outcome, Stop, Surface};
 use crate::invocation::Invocation;
 use crate::session::{Link, OnLeaving};
 use crate::settings::Settings;
-use crate::socket::Buffers;
 
 /// A controller that has lost its folder has a new key, and no memory of who had variables.
 const STARTED_ANEW: &str = "Warning: the slice was started anew since your last cell, so the variables from before \

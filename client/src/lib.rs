@@ -4,6 +4,7 @@
 
 mod agreement;
 pub mod bridge;
+mod buffers;
 mod client;
 mod connection;
 mod flags;
@@ -20,7 +21,6 @@ mod pip_files;
 mod saves;
 mod session;
 mod settings;
-mod socket;
 mod split;
 mod widgets;
 

@@ -11,11 +11,11 @@ use tpukernel_base::{Context, Error, Result};
 use tpukernel_wire::protocol::{Json, Task};
 use tpukernel_wire::{Frames, to_json};
 
+use crate::buffers::Buffers;
 use crate::folder::{Folder, MOST_BYTES};
 use crate::follow;
 use crate::front_end::Outcome;
 use crate::invocation::Invocation;
-use crate::socket::Buffers;
 
 const ARCHIVES: [&str; 4] = [".whl", ".tar.gz", ".tgz", ".zip"];
 const LISTS: [&str; 4] = ["-r", "--requirement", "-c", "--constraint"];
@@ -66,7 +66,7 @@ pub async fn send(invocation: &Invocation, code: &str, targets: Option<String>) 
         asked.check_answered()?;
         if let Some(lacking) = asked.ending.values.iter().find(|answer| answer.value.parse() == Some(true)) {
             let buffers =
-                Buffers::Held(invocation.blocking(&format!("Reading {typed}"), move || contents(&path)).await?);
+                Buffers::of_call(invocation.blocking(&format!("Reading {typed}"), move || contents(&path)).await?);
             follow::call(invocation, call("pip_files.receive"), buffers, Some(lacking.ranks.to_string())).await?;
         }
     }

@@ -8,10 +8,10 @@ use tpukernel_base::{Error, Ranks, random_hex};
 use tpukernel_wire::Frames;
 use tpukernel_wire::protocol::{self, Agreed, Json, Loaded, Task, read_values};
 
+use crate::buffers::Buffers;
 use crate::follow;
 use crate::front_end::Outcome;
 use crate::invocation::Invocation;
-use crate::socket::Buffers;
 
 /// A clean-up that takes longer, as behind another cell, goes on by itself.
 const CLEANING: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ impl Calls<'_> {
         targets: Option<&str>,
     ) -> Outcome<follow::Finished> {
         let task = Task::Call { name: name.into(), arguments: Json::of(&arguments) };
-        follow::call(self.0, task, Buffers::Held(buffers), targets.map(String::from)).await
+        follow::call(self.0, task, Buffers::of_call(buffers), targets.map(String::from)).await
     }
 
     pub async fn tell_all(&self, name: &str, arguments: Value) -> Outcome<()> {

@@ -231,10 +231,13 @@ impl Clients {
         }
     }
 
+    pub fn newest_of(&self, name: &str) -> Option<PeerId> {
+        self.connected.iter().filter(|(_, client)| client.owner.client == name).map(|(peer, _)| *peer).max()
+    }
+
     /// Passes a widget's message to the newest connection of the client of this name.
     pub fn pass_from_widget(&mut self, step: &mut Step, name: &str, comm: Comm, buffers: Frames) {
-        let peer = self.connected.iter().filter(|(_, client)| client.owner.client == name).map(|(peer, _)| *peer).max();
-        if let Some(peer) = peer.filter(|peer| self.backlog(step, *peer) < COMM_BACKLOG) {
+        if let Some(peer) = self.newest_of(name).filter(|peer| self.backlog(step, *peer) < COMM_BACKLOG) {
             self.reply(step, Caller { peer, call: 0 }, &Reply::Comm(comm), buffers);
         }
     }

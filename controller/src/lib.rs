@@ -4,8 +4,9 @@
 //! that each own their state, and a part imports only those before it:
 //!
 //! `journal`, `io`, `hosts`, `cells`, `clients`, `viewers`, `history`, `questions`, `init`, `collectives`, `sharing`,
-//! `care`, `status`, `ipyparallel`. `controller` passes what happens in one to the others, and [`serve`] does the I/O.
+//! `bulk`, `care`, `status`, `ipyparallel`. `controller` passes what happens in one to the others, and [`serve`] does the I/O.
 
+mod bulk;
 mod care;
 mod cells;
 mod clients;

@@ -1,7 +1,7 @@
 //! The controller's I/O: sockets, the clock and its files. Once it serves, only other threads touch a disk.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,7 +14,7 @@ use tpukernel_base::process::{self, Process};
 use tpukernel_base::{Context, Error, Result, files, logging, random_hex};
 use tpukernel_wire::protocol::{Channel, WRONG_KEY};
 use tpukernel_wire::zmtp::{self, Admission, Event, Peer, PeerId};
-use tpukernel_wire::{Frames, Key, Session};
+use tpukernel_wire::{Frames, Key, Session, noise};
 
 use crate::care;
 use crate::controller::{Controller, Input, Settings};
@@ -26,11 +26,14 @@ use crate::ports::Port;
 const SPARE_FILES: u64 = 48;
 const MOST_CONNECTIONS: u64 = 1 << 16;
 const BATCH: usize = 256;
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const IDENTITY_FORMAT: u32 = 1;
 
 pub struct Config {
     pub settings: Settings,
     pub ip: IpAddr,
+    /// All but encrypted connections must come through loopback.
+    pub is_plain_local: bool,
     /// Where others find the controller when it listens on every interface.
     pub location: String,
     /// In the order of [`Port::ALL`]. 0 takes the port that it had before, else any.
@@ -74,22 +77,48 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(8192)
 }
 
-fn bind(config: &Config, previous: [u16; 14]) -> Result<Vec<TcpListener>> {
-    let at = |port| listen(SocketAddr::new(config.ip, port));
-    let bind = |((port, asked), previous): ((Port, u16), u16)| {
-        let bound = if asked == 0 { at(previous).or_else(|_| at(0)) } else { at(asked) };
-        let bound = bound.context(format_args!("can't listen on {}:{asked} for `{}`", config.ip, port.name()));
-        bound.map_err(|error| error.hint("is another controller running, and is that an address of this machine?"))
+/// Where a port listens.
+fn ip_of(config: &Config, port: Port) -> IpAddr {
+    if config.is_plain_local && port != Port::Registration { LOOPBACK } else { config.ip }
+}
+
+/// In the order of [`Port::ALL`]. The registration port may come again at the end, on loopback.
+fn bind(config: &Config, previous: [u16; 14]) -> Result<Vec<(Port, TcpListener)>> {
+    let has_second = config.is_plain_local && !config.ip.is_unspecified() && config.ip != LOOPBACK;
+    let mut second = None;
+    let mut at = |port, number| {
+        let listener = listen(SocketAddr::new(ip_of(config, port), number))?;
+        if has_second && port == Port::Registration {
+            second = Some((port, listen(SocketAddr::new(LOOPBACK, listener.local_addr()?.port()))?));
+        }
+        std::io::Result::Ok((port, listener))
     };
-    Port::ALL.into_iter().zip(config.ports).zip(previous).map(bind).collect()
+    let mut listeners = Vec::new();
+    for ((port, asked), previous) in Port::ALL.into_iter().zip(config.ports).zip(previous) {
+        let bound = if asked == 0 {
+            at(port, previous).or_else(|_| at(port, 0)).or_else(|_| at(port, 0))
+        } else {
+            at(port, asked)
+        };
+        let bound =
+            bound.context(format_args!("can't listen on {}:{asked} for `{}`", ip_of(config, port), port.name()));
+        listeners.push(
+            bound.map_err(|error| {
+                error.hint("is another controller running, and is that an address of this machine?")
+            })?,
+        );
+    }
+    Ok(listeners.into_iter().chain(second).collect())
 }
 
 fn connection_file(config: &Config, identity: &Identity, for_engines: bool) -> String {
-    let interface = if config.ip.is_ipv6() { format!("tcp://[{}]", config.ip) } else { format!("tcp://{}", config.ip) };
+    let ip = if config.is_plain_local && !for_engines { LOOPBACK } else { config.ip };
+    let interface = if ip.is_ipv6() { format!("tcp://[{ip}]") } else { format!("tcp://{ip}") };
     let ssh = if for_engines { &config.engine_ssh } else { &config.client_ssh };
     let mut file = json!({
         "interface": interface, "location": config.location, "ssh": ssh, "key": identity.key,
         "signature_scheme": "hmac-sha256", "pack": "json", "unpack": "json", "curve_serverkey": null,
+        "encryption": noise::PROTOCOL,
     });
     for (port, number) in Port::ALL.into_iter().zip(identity.ports) {
         if if for_engines { port.is_for_engines() } else { port.is_for_clients() } {
@@ -217,7 +246,7 @@ async fn start_and_serve(config: Config, mut platform: Platform) -> Result<()> {
         files::read_versioned::<Identity>(&identity_file, IDENTITY_FORMAT, "remove it, and a new key is made")?;
     let listeners = bind(&config, previous.as_ref().map_or([0; 14], |previous| previous.ports))?;
     let key = config.key.clone().or(previous.map(|previous| previous.key)).unwrap_or_else(|| random_hex(32));
-    let ports = std::array::from_fn(|at| listeners[at].local_addr().map_or(0, |address| address.port()));
+    let ports = std::array::from_fn(|at| listeners[at].1.local_addr().map_or(0, |address| address.port()));
     let identity = Identity { format: IDENTITY_FORMAT, key, ports };
     write_if_changed(&identity_file, &format!("{:#}\n", json!(identity)))?;
 
@@ -246,9 +275,10 @@ async fn start_and_serve(config: Config, mut platform: Platform) -> Result<()> {
     }
     let admission = Admission::new(connections as usize);
     let (sender, mut events) = mpsc::channel(BATCH);
-    for (port, listener) in Port::ALL.into_iter().zip(listeners) {
+    for (port, listener) in listeners {
         let mut options = port.options(&key);
         if port == Port::Registration {
+            (options.encrypts, options.is_plain_local) = (true, config.is_plain_local);
             options.wrong_key_notice =
                 Some(Session::new(Key::new("")).message(WRONG_KEY, None, &json!({})).into_frames());
         }

@@ -41,6 +41,7 @@ fn host_status(rank: Rank, host: Option<&Host>, launches: Option<Launches>, now:
         seconds_in_cell: assignment.map(|assigned| now.saturating_duration_since(assigned.since).as_secs_f64()),
         memory_bytes: vitals.memory,
         python: host.and_then(|host| host.worker().python.clone()),
+        relay: alive.and_then(Host::relay),
         jax: vitals.jax,
         launches: launches.as_ref().map(|launches| launches.count),
         launches_per_second: launches.map(|launches| launches.per_second),

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tpukernel_wire::Frames;
 
 /// Arrays are used where they lie, so each starts on a cache line.
-const ALIGNMENT: u64 = 64;
+pub const ALIGNMENT: u64 = 64;
 
 #[derive(Debug)]
 pub enum Buffers {
@@ -19,6 +19,10 @@ pub enum Buffers {
         file: File,
         ranges: Vec<Range<u64>>,
     },
+    /// They are on their way, from host to host.
+    Coming,
+    /// Says why no more of them will come.
+    CutShort(String),
     /// Says why they could not be stored.
     Lost(String),
 }
@@ -34,7 +38,8 @@ impl Buffers {
     pub fn frames(&self) -> io::Result<Frames> {
         match self {
             Self::Inline(frames) => Ok(frames.clone()),
-            Self::Lost(why) => Err(io::Error::other(why.clone())),
+            Self::Coming => Err(io::ErrorKind::WouldBlock.into()),
+            Self::CutShort(why) | Self::Lost(why) => Err(io::Error::other(why.clone())),
             Self::Shared { file, ranges } => {
                 // SAFETY: nothing else has the file yet, and the worker will map it copy-on-write.
                 let all = Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?);
@@ -47,7 +52,7 @@ impl Buffers {
         match self {
             Self::Inline(frames) => drop(frames.drain(..frames.len().saturating_sub(count))),
             Self::Shared { ranges, .. } => drop(ranges.drain(..ranges.len().saturating_sub(count))),
-            Self::Lost(_) => {}
+            Self::Coming | Self::CutShort(_) | Self::Lost(_) => {}
         }
     }
 }
@@ -86,7 +91,7 @@ impl Collector {
     }
 }
 
-fn memory_file() -> io::Result<File> {
+pub fn memory_file() -> io::Result<File> {
     #[cfg(target_os = "linux")]
     if let Ok(fd) = nix::sys::memfd::memfd_create(c"tpukernel-buffers", nix::sys::memfd::MFdFlags::MFD_CLOEXEC) {
         return Ok(fd.into());

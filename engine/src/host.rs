@@ -2,6 +2,7 @@
 //!
 //! A host takes orders ([`Down`]) and gives reports ([`Up`]), whichever controller they travel to.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
@@ -15,6 +16,7 @@ use tpukernel_wire::protocol::{Channel, Down, Json, Up, Vitals};
 use tpukernel_wire::{Frames, Key, Message, WireError, to_json};
 
 use crate::buffers::Buffers;
+use crate::bulk::{Bulks, News};
 use crate::config::{Config, Startup};
 use crate::facts::activity::ActivityFile;
 use crate::facts::family::{self, Relative};
@@ -44,6 +46,7 @@ pub struct Place {
 pub struct Host {
     supervisor: Supervisor,
     ipyparallel: Requests,
+    bulks: Bulks,
     reports: Vec<(Up, Frames)>,
     place: Option<Place>,
     launch: Launch,
@@ -83,6 +86,7 @@ impl Host {
         Ok(Self {
             supervisor: Supervisor::new(Instant::now(), random_hex(12), startup),
             ipyparallel: Requests::default(),
+            bulks: Bulks::default(),
             reports: Vec::new(),
             place: None,
             launch: Launch { python: config.python.clone(), preload: config.preload },
@@ -129,8 +133,31 @@ impl Host {
         self.handle(Input::Welcomed);
     }
 
-    pub fn obey(&mut self, order: Down, buffers: Buffers) {
+    /// Our controller has a new connection from `ip`. One that `is_new` knows of no push that is under way.
+    pub fn listen_for_others(&mut self, ip: IpAddr, key: &Key, is_new: bool) {
+        if is_new {
+            self.bulks.end(None, "the controller stopped");
+        }
+        self.bulks.listen(ip, key);
+        self.pass_news_on();
+    }
+
+    fn pass_news_on(&mut self) {
+        for news in self.bulks.take_news() {
+            match news {
+                News::Report(up) => self.reports.push((up, Vec::new())),
+                News::Arrived(cell, buffers) => self.handle(Input::Arrived(cell, buffers)),
+            }
+        }
+    }
+
+    pub fn obey(&mut self, order: Down, mut buffers: Buffers) {
         match order {
+            Down::Source { cell, address } => self.bulks.set_source(cell, address),
+            Down::Piece { cell, offset } => {
+                buffers.frames().iter().flatten().take(1).for_each(|piece| self.bulks.take_piece(cell, offset, piece));
+            }
+            Down::EndBulk { cell, why } => self.bulks.end(Some(cell), &why),
             Down::Stack { question } => self.ask_for_stack(question),
             Down::Relay(channel) => {
                 let taken =
@@ -139,13 +166,15 @@ impl Host {
                     log::warn!("dropped a client's request: {fault}");
                 }
             }
-            order => {
-                if let Down::Run(order) = &order {
+            mut order => {
+                if let Down::Run(order) = &mut order {
                     self.sources.remember(order.cell, &order.task);
+                    buffers = order.bulk.take().map_or(buffers, |bulk| self.bulks.begin(order.cell, &bulk));
                 }
                 self.handle(Input::Order(order, buffers));
             }
         }
+        self.pass_news_on();
     }
 
     /// Takes a request of ipyparallel's client. `buffers` end with those of the message, whose signature has held.
@@ -171,6 +200,7 @@ impl Host {
                 false => Input::Stop(Stop::Sigint),
             }),
             Some(()) = OptionFuture::from(timer) => self.tick(),
+            () = self.bulks.work() => self.pass_news_on(),
             Some(ended) = OptionFuture::from(self.ending_predecessor.as_mut()) => {
                 self.ending_predecessor = None;
                 let explain = |error: Error| {
@@ -206,6 +236,7 @@ impl Host {
             let Some(action) = self.supervisor.next_action() else { break };
             self.perform(action);
         }
+        self.bulks.keep_only(self.supervisor.cell());
         if let Some(activity) = &mut self.activity {
             activity.set(self.supervisor.is_busy());
         }

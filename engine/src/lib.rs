@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `link` | Finds the controller, ours or ipyparallel's, and carries orders and reports |
 //! | `host` | The thin loop: gives events to the supervisor, and does what it asks |
+//! | `bulk` | Fetches pushes from other hosts, and passes them on |
 //! | `ipyparallel` | Turns its clients' requests into jobs, and jobs' events into Jupyter messages |
 //! | `supervision` | Decides, with no I/O and no clock |
 //! | `worker` | The Python process, its socket and its pipes |
 //! | `facts` | What the operating system knows: processes, memory, stacks, the temporary folder |
 
 mod buffers;
+mod bulk;
 mod config;
 mod facts;
 mod host;

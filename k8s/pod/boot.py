@@ -176,7 +176,7 @@ def become(command: list[str | Path], sites: list[str], more: dict[str, str]) ->
 
 def controller(*options: str) -> NoReturn:
     folders: list[str | Path] = ["--profile-dir", PRIVATE, "--state-dir", PRIVATE / "state"]
-    become([BINARY, "controller", *folders, *options], host_sites(), {})
+    become([BINARY, "controller", "--plain-on-loopback", *folders, *options], host_sites(), {})
 
 
 def notebook(*options: str) -> NoReturn:

@@ -11,7 +11,7 @@ use crate::labels::{GROUP, OWNER, PINNED_IMAGE, PROTOCOL};
 use crate::pods::{self, Templates};
 use crate::queue;
 use crate::secrets::Secrets;
-use crate::settings::{BASE_PORT, CONTROLLER_PORTS, NOTEBOOK_PORT, SPEC_FILE, Spec};
+use crate::settings::{BASE_PORT, NOTEBOOK_PORT, SPEC_FILE, Spec};
 
 /// The kinds of which a slice has one under its `object_name`. The ConfigMap is how a slice is found, so it comes first and goes last.
 pub const SINGLE_KINDS: [Kind; 7] = [CONFIG_MAP, SECRET, SERVICE_ACCOUNT, ROLE, ROLE_BINDING, SERVICE, NETWORK_POLICY];
@@ -191,17 +191,16 @@ impl<'a> Objects<'a> {
     }
 
     fn hub_policy(&self) -> Manifest {
-        // Not every network plugin knows port ranges.
-        let ports = (BASE_PORT..BASE_PORT + CONTROLLER_PORTS).chain([NOTEBOOK_PORT]);
-        let ports: Vec<Value> = ports.map(|port| json!({"port": port})).collect();
-        let mut ingress = vec![json!({"from": self.own_pods(), "ports": ports})];
+        // The controller's other ports are on its loopback.
+        let (controller, notebook) = (json!({"port": BASE_PORT}), json!({"port": NOTEBOOK_PORT}));
+        let mut ingress = vec![json!({"from": self.own_pods(), "ports": [controller, notebook]})];
         if self.spec.fit.open_controller {
-            ingress.push(json!({"ports": ports[..CONTROLLER_PORTS.into()]}));
+            ingress.push(json!({"ports": [controller]}));
         }
         self.policy(&self.spec.object_name(), "hub", ingress.into())
     }
 
-    /// It names no ports: libtpu picks its own, and so does a program that serves metrics.
+    /// It names no ports: libtpu picks its own, and so do the engines for pushes, and a program that serves metrics.
     fn hosts_policy(&self) -> Manifest {
         let monitors = MONITORS.map(|Monitor { namespace, label, value }| {
             json!({

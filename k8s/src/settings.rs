@@ -26,7 +26,6 @@ pub const FORMAT: u32 = 2;
 pub const SPEC_FILE: &str = "slice.json";
 
 pub const BASE_PORT: u16 = 7100;
-pub const CONTROLLER_PORTS: u16 = 14;
 pub const NOTEBOOK_PORT: u16 = 8888;
 
 /// kube-dns, which GKE has up to 1.35, knows no more of a Service's pods.

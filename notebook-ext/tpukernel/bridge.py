@@ -21,8 +21,6 @@ from .locate import binary
 NO_JOB = 0
 HEADER, SIZE = struct.Struct(">QQ"), struct.Struct(">Q")
 LARGE = 1 << 16
-# In seconds. The child notices a cut and shuts the connection, which ends the wait.
-LONGEST_UPLOAD = 1e6
 
 Buffers = Sequence[bytes | memoryview]
 # Takes an event's kind, body and buffers, on the reading thread. If the child ends, it gets ("failed", Error, []).
@@ -91,27 +89,24 @@ class Bridge:
         self._last_job = NO_JOB
         self._lock = threading.RLock()
         self._orders: queue.SimpleQueue[Buffers | None] = queue.SimpleQueue()
-        self._uploads: queue.SimpleQueue[Buffers | None] = queue.SimpleQueue()
         command = [binary(), "bridge"]
-        (self._channel, self._lender), theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+        self._channel, theirs = socket.socketpair()
         _bridges.add(self)
-        with theirs[0], theirs[1]:
-            descriptors = [end.fileno() for end in theirs]
+        with theirs:
             try:
                 # Jupyter signals a kernel's whole group. The child must outlive that, to withdraw queued cells.
                 self._child = subprocess.Popen(
-                    [*command, *map(str, descriptors)],
+                    [*command, str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=descriptors,
+                    pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
             except OSError as cause:
-                self._close_sockets()
+                self._channel.close()
                 raise Error(f"can't start {command[0]}: {cause.strerror}") from None
         self._channel.settimeout(None)
-        self._lender.settimeout(None)
-        self._writers = [_start_thread(self._write_orders), _start_thread(self._write_uploads)]
+        self._writer = _start_thread(self._write_orders)
         _start_thread(self._read)
 
     def listen(self, listener: Listener) -> int:
@@ -128,9 +123,6 @@ class Bridge:
         sized = [part for frame in frames for part in (SIZE.pack(memoryview(frame).nbytes), frame)]
         self._orders.put([HEADER.pack(job, len(frames)), *sized])
 
-    def upload(self, prefixes: Buffers, buffers: Buffers) -> None:
-        self._uploads.put([part for pair in zip(prefixes, buffers, strict=True) for part in pair])
-
     def close(self) -> None:
         """The child withdraws the cells that are waited for and have not begun, and ends."""
         self._orders.put(None)
@@ -146,27 +138,8 @@ class Bridge:
         with contextlib.suppress(OSError):
             while (order := self._orders.get()) is not None:
                 _write(self._channel, order)
+                del order  # It may be a view of the user's array.
             self._channel.shutdown(socket.SHUT_WR)
-
-    def _write_uploads(self) -> None:
-        while (buffers := self._uploads.get()) is not None:
-            self.send(NO_JOB, {"uploaded": {"is_whole": self._write_upload(buffers)}})
-            del buffers
-
-    def _write_upload(self, buffers: Buffers) -> bool:
-        """Straight to the controller, on the connection that the child lends. After a cut, it asks again."""
-        try:
-            _, descriptors, _, _ = socket.recv_fds(self._lender, 1, 1)
-            if not descriptors:
-                return False
-            with socket.socket(fileno=descriptors[0]) as connection:
-                connection.set_inheritable(False)
-                # With no timeout, Python would make it block, for the child too.
-                connection.settimeout(LONGEST_UPLOAD)
-                _write(connection, buffers)
-        except OSError:
-            return False
-        return True
 
     def _read(self) -> None:
         reader = _Reader(self._channel)
@@ -181,11 +154,9 @@ class Bridge:
                 listener("failed", self._ended(), [])
             self._listeners.clear()
             self._orders.put(None)
-            self._uploads.put(None)
             self._child.wait()
-            for writer in self._writers:
-                writer.join()
-            self._close_sockets()
+            self._writer.join()
+            self._channel.close()
 
     def _deliver(self, job: int, frames: list[memoryview]) -> None:
         listener = self._on_unasked if job == NO_JOB else self._listeners.get(job)
@@ -200,16 +171,12 @@ class Bridge:
             with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()
 
-    def _close_sockets(self) -> None:
-        self._channel.close()
-        self._lender.close()
-
 
 def _leave_to_the_parent() -> None:
     """A fork has none of the threads, and must not keep the parent's children alive. It starts its own."""
     for bridge in list(_bridges):
         bridge.has_ended = True
-        bridge._close_sockets()
+        bridge._channel.close()
     _bridges.clear()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import getpass
+import itertools
 import queue
 import signal
 import threading
@@ -32,7 +34,8 @@ class Job:
     ) -> None:
         self._bridge = bridge
         self._screen = screen
-        self._upload = upload
+        self._upload = [memoryview(buffer) for buffer in upload]
+        self._upload_ends = list(itertools.accumulate(view.nbytes for view in self._upload))
         self._news: queue.SimpleQueue[tuple[str, Any, list[memoryview]]] = queue.SimpleQueue()
         # Guards the moment at which the user stops waiting. Then `_make_cell` goes.
         self._lock = threading.Lock()
@@ -46,7 +49,7 @@ class Job:
         if kind == "outputs":
             self._take_outputs(self._cells.get(body["cell"]), body["outputs"], body["shown"])
         elif kind == "upload":
-            self._bridge.upload(buffers, self._upload)
+            self._bridge.send(self._number, {"uploaded": {}}, self._stretch(**body))
         elif kind == "interrupted":
             self._unconfirmed_since = None
         elif kind in ("ended", "lost"):
@@ -56,8 +59,6 @@ class Job:
             if kind == "failed":
                 for cell in list(self._cells.values()):
                     cell._end(body)
-            if kind == "accepted":
-                self._upload = ()
             with self._lock:
                 if self._make_cell is None:
                     return
@@ -65,6 +66,15 @@ class Job:
                     self._cells[body["cell"]] = cell = self._make_cell(body)
                     body = cell, body["in_notebook"]
                 self._news.put((kind, body, buffers))
+
+    def _stretch(self, start: int, end: int) -> list[memoryview]:
+        """It is empty once the user has stopped waiting, since the values may then change."""
+        views, ends, parts = self._upload, self._upload_ends, []
+        for number in range(bisect.bisect_right(ends, start), min(bisect.bisect_left(ends, end) + 1, len(views))):
+            if (view := views[number]).nbytes:
+                first = ends[number] - view.nbytes
+                parts.append(view.cast("B")[max(start - first, 0) : end - first])
+        return parts
 
     def _take_outputs(self, cell: Cell | None, outputs: list[dict[str, Any]], are_shown: bool) -> None:
         for output in outputs:
@@ -143,7 +153,7 @@ class Job:
 
     def _stop_waiting(self) -> None:
         with self._lock:
-            self._make_cell = None
+            self._make_cell, self._upload = None, []
             while not self._news.empty():
                 kind, body, _ = self._news.get()
                 self._was_interrupted |= kind == "interrupt"

@@ -58,6 +58,9 @@ pub struct Args {
     /// Listen on the 14 ports from this one [default: any]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..=65522))]
     base_port: Option<u16>,
+    /// Take ipyparallel's clients and engines, which are not encrypted, only on loopback
+    #[arg(long)]
+    plain_on_loopback: bool,
     /// Take the signing key from this file [default: a new key]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -219,6 +222,7 @@ pub async fn run(args: Args, platform: Platform) -> Result<()> {
             limits: limits(&mut options, args.max_waiting)?,
         },
         ip: ip.unwrap_or(LOOPBACK),
+        is_plain_local: args.plain_on_loopback,
         location: options.text("App.location")?.unwrap_or_else(process::hostname),
         ports: args.base_port.map_or(ports, |base| std::array::from_fn(|at| base + at as u16)),
         key: args.key_file.as_deref().map(profile::read_key).transpose()?.or(key),

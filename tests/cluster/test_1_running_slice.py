@@ -386,7 +386,7 @@ def test_training_and_its_code_come_back_after_all_pods_were_deleted_and_after_b
     told = tpu.run(GOING_ON).stderr
     assert "its pod was deleted" in told and "was cut short" in told and "`_stopped`" in told, told
 
-    assert "still billed" in tpu("up", "--idle-timeout", "2s", "--autosave", "off").stderr
+    assert "still billed" in tpu("up", "--idle-timeout", "5s", "--autosave", "off").stderr
     eventually(lambda: tpu.status()["parked"], "the slice to be parked")
     eventually(lambda: not cluster.get("pods", ENGINES), "the hosts' pods to go")
     assert "gave its hosts back" in tpu.run("pass", ok=False).stderr

@@ -6,11 +6,11 @@
 use std::path::Path;
 
 use tpukernel_base::{Context, Error, Rank, Result, process, random_hex};
-use tpukernel_wire::dial::Dealer;
 use tpukernel_wire::link::{Link, Received};
 use tpukernel_wire::protocol::{
     self, Down, Event, Hello, Life, Outcome, Registration, RegistrationReply, Stream, Up, Vitals, Worker,
 };
+use tpukernel_wire::zmtp::Socket;
 use tpukernel_wire::{ConnectionFile, Session, to_json};
 
 fn registration(rank: Rank) -> Registration {
@@ -36,9 +36,9 @@ fn registration(rank: Rank) -> Registration {
 
 async fn engine(file: ConnectionFile, rank: Rank) -> Result<()> {
     let cut = || Error::new(format!("rank {rank} was cut off"));
-    let (mut dealer, session) = (Dealer::connect(&file.host, file.registration, None).await?, Session::new(file.key));
-    dealer.send(session.message("registration_request", None, &registration(rank)).into_frames());
-    let reply = session.key.open(dealer.recv().await.ok_or_else(cut)?).and_then(|reply| reply.content());
+    let (mut socket, session) = (Socket::connect(&file).await?, Session::new(file.key));
+    socket.send(session.message("registration_request", None, &registration(rank)));
+    let reply = socket.receive().await.context("bad reply")?.ok_or_else(cut)?.content();
     let reply: RegistrationReply = reply.context("bad reply")?;
     let mut link = Link::default();
     link.resume(reply.tpukernel.ok_or_else(|| Error::new(reply.evalue))?.ticket, 0);
@@ -46,8 +46,8 @@ async fn engine(file: ConnectionFile, rank: Rank) -> Result<()> {
     loop {
         let message = tokio::select! {
             _ = beat.tick() => link.heartbeat(&session, to_json(&Up::Vitals(Vitals::default()))),
-            frames = dealer.recv() => {
-                let received = session.key.open(frames.ok_or_else(cut)?).and_then(|message| link.receive(message));
+            message = socket.receive() => {
+                let received = link.receive(message.context("bad message")?.ok_or_else(cut)?);
                 if let Received::Item(item) = received.context("bad message")?
                     && let Ok(Down::Run(order)) = item.content()
                 {
@@ -57,7 +57,7 @@ async fn engine(file: ConnectionFile, rank: Rank) -> Result<()> {
                 link.poll(&session)
             }
         };
-        message.into_iter().for_each(|message| dealer.send(message.into_frames()));
+        message.into_iter().for_each(|message| socket.send(message));
     }
 }
 

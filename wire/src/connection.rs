@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tpukernel_base::{Error, ErrorKind, Result};
 
-use crate::Key;
+use crate::{Key, noise};
 
 const HINT: &str = "use the ipcontroller-client.json or ipcontroller-engine.json that the running controller wrote";
 
@@ -22,6 +22,8 @@ pub struct ConnectionFile {
     /// Where to dial.
     pub host: String,
     pub registration: u16,
+    /// Its controller is ours, so nothing may be said to it in plain text.
+    pub is_encrypted: bool,
     /// Where the file came from, for messages.
     pub origin: String,
     fields: Map<String, Value>,
@@ -55,7 +57,7 @@ impl ConnectionFile {
         let registration =
             fields.get("registration").and_then(port).ok_or_else(|| foreign("has no `registration` port"))?;
         if !text("curve_serverkey").is_empty() {
-            let hint = "start the controller without CURVE, and use a private network or a tunnel";
+            let hint = "start ipyparallel's controller without CURVE, or use `tpukernel controller`, which encrypts";
             return Err(unsupported("asks for CURVE encryption, which tpukernel does not have".into(), hint));
         }
         if let Some(packer) = ["pack", "unpack"].map(text).into_iter().find(|p| !matches!(*p, "" | "json" | "orjson")) {
@@ -67,12 +69,16 @@ impl ConnectionFile {
         if !matches!(text("signature_scheme"), "" | "hmac-sha256") {
             return Err(unsupported(format!("signs with {}", text("signature_scheme")), "use hmac-sha256"));
         }
+        if !["", noise::PROTOCOL].contains(&text("encryption")) {
+            return Err(unsupported(format!("asks for the encryption {}", text("encryption")), "upgrade tpukernel"));
+        }
+        let is_encrypted = !text("encryption").is_empty();
         if text("key").is_empty() {
             return Err(foreign("has no `key`, and nothing runs unsigned"));
         }
         let host = host_of(text("interface")).ok_or_else(|| foreign("has no tcp:// `interface`"))?;
         let host = dialable(host, text("location").trim());
-        Ok(Self { key: Key::new(text("key")), host, registration, origin: origin.into(), fields })
+        Ok(Self { key: Key::new(text("key")), host, registration, is_encrypted, origin: origin.into(), fields })
     }
 
     /// The port of a channel. Where the file lists several, engine `id` uses entry `id % len`.
@@ -84,6 +90,11 @@ impl ConnectionFile {
         found.ok_or_else(|| {
             Error::new(format!("the connection file {} has no `{channel}` port", self.origin)).hint(HINT)
         })
+    }
+
+    /// For a controller of this version that has answered in plain text.
+    pub fn lacks_encryption(&self) -> Error {
+        Error::usage(format!("the connection file {} lacks the `encryption` of its controller", self.origin)).hint(HINT)
     }
 
     /// Takes `location` for the file's own.

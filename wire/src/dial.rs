@@ -1,4 +1,4 @@
-//! Dialling out with the `zeromq` crate, which never reconnects: when a socket ends, its owner dials a new one.
+//! Dialling ipyparallel's controller with the `zeromq` crate, which never reconnects: when a socket ends, its owner dials a new one.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

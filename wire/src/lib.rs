@@ -1,9 +1,10 @@
-//! Messages, signing, connection files and transport.
+//! Messages, signing, encryption, connection files and transport.
 
 pub mod connection;
 pub mod dial;
 pub mod link;
 mod message;
+pub mod noise;
 mod replays;
 mod throttle;
 pub mod zmtp;

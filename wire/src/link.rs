@@ -13,7 +13,8 @@ use crate::{Frames, Message, Session, WireError, to_json};
 
 pub const MSG_TYPE: &str = "tpukernel_link";
 
-const PART: usize = 128 << 10;
+/// Buffers of up to this size travel with their item.
+pub const PART: usize = 128 << 10;
 const WINDOW: usize = 2 << 20;
 /// What a message costs beyond its payload, so that many small ones fill the window too.
 const OVERHEAD: usize = 256;

@@ -20,6 +20,12 @@ pub enum WireError {
     Frames,
     #[error("the signature does not match the key")]
     Signature,
+    #[error("what it sent was changed on the way, or is a recording")]
+    Tampered,
+    #[error("it is not encrypted, and this port takes plain text only from its own machine")]
+    Plain,
+    #[error("{0}")]
+    Handshake(String),
     #[error("the message was seen before")]
     Replay,
     #[error("its first message is neither a request nor a reply")]
@@ -34,21 +40,31 @@ pub enum WireError {
     Zmtp(&'static str),
 }
 
-/// The signing key. It never prints.
+/// A slice's key. It never prints.
 #[derive(Clone)]
-pub struct Key(Hmac<Sha256>);
+pub struct Key {
+    signing: Hmac<Sha256>,
+    pre_shared: [u8; 32],
+}
 
 impl Key {
     pub fn new(key: &str) -> Self {
-        Self(Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes a key of any length"))
+        let keyed = |key: &[u8]| Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
+        // HKDF's extraction, with this salt.
+        let pre_shared = keyed(b"tpukernel noise").chain_update(key).finalize().into_bytes().into();
+        Self { signing: keyed(key.as_bytes()), pre_shared }
+    }
+
+    pub(crate) fn pre_shared(&self) -> &[u8; 32] {
+        &self.pre_shared
     }
 
     fn mac(&self, parts: [&Bytes; 4]) -> Hmac<Sha256> {
-        parts.iter().fold(self.0.clone(), Mac::chain_update)
+        parts.iter().fold(self.signing.clone(), Mac::chain_update)
     }
 
     pub fn is(&self, other: &Self) -> bool {
-        self.0.clone().finalize() == other.0.clone().finalize()
+        self.pre_shared == other.pre_shared
     }
 
     /// Signs again, after a change to one of the four JSON frames.

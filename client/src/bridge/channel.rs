@@ -97,6 +97,7 @@ impl Receiver {
         let (job, mut frames) = (self.0.read_u64().await?, Vec::new());
         for _ in 0..self.0.read_u64().await? {
             let (size, mut frame) = (self.0.read_u64().await?, Vec::new());
+            frame.try_reserve_exact(size as usize)?;
             if (&mut self.0).take(size).read_to_end(&mut frame).await? as u64 != size {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }

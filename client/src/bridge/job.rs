@@ -86,6 +86,7 @@ impl Drop for Python {
 pub struct Job {
     task: JoinHandle<()>,
     interrupts: watch::Sender<usize>,
+    pub uploads: Arc<Uploads>,
     awaited_input: AwaitedInput,
 }
 
@@ -96,7 +97,6 @@ impl Job {
         buffers: Frames,
         session: &Rc<Session>,
         sender: &Sender,
-        uploads: &Arc<Uploads>,
     ) -> Self {
         let (interrupts, awaited_input) = (watch::Sender::new(0), AwaitedInput::default());
         let invocation = Invocation {
@@ -112,17 +112,18 @@ impl Job {
             folder,
             is_method: matches!(work, Work::Method { .. }),
         };
-        let (sender, uploads) = (sender.clone(), uploads.clone());
+        let (sender, uploads) = (sender.clone(), Uploads::new(number, sender.clone()));
+        let own = uploads.clone();
         let task = spawn_local(async move {
             let before = memory_of(&invocation.session);
-            let (outcome, buffers) = match carry_out(&invocation, work, buffers, number, &uploads).await {
+            let (outcome, buffers) = match carry_out(&invocation, work, buffers, &own).await {
                 Ok((answer, buffers)) => (Ok(answer), buffers),
                 Err(stop) => (Err(stop), Vec::new()),
             };
             let memory = Some(memory_of(&invocation.session)).filter(|memory| *memory != before);
             sender.send(number, &Event::Done { outcome, memory, has_slice: invocation.session.has_slice() }, buffers);
         });
-        Self { task, interrupts, awaited_input }
+        Self { task, interrupts, awaited_input, uploads }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -144,6 +145,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.task.abort();
+        self.uploads.close();
     }
 }
 
@@ -166,7 +168,6 @@ async fn carry_out(
     invocation: &Invocation,
     work: Work,
     buffers: Frames,
-    job: u64,
     uploads: &Arc<Uploads>,
 ) -> Outcome<(Answer, Frames)> {
     let session = &invocation.session;
@@ -182,7 +183,7 @@ async fn carry_out(
         Work::Magic { name, line, body } => magics::parse_line(&name, &line)?.run(invocation, body).await?,
         Work::Method { name, arguments, body } => magics::parse_call(&name, &arguments)?.run(invocation, body).await?,
         Work::Call { task, targets, sizes, is_answered } => {
-            let finished = follow::call(invocation, task, uploads.buffers_of(job, sizes), targets).await?;
+            let finished = follow::call(invocation, task, uploads.buffers(sizes).await?, targets).await?;
             if is_answered {
                 finished.check_answered()?;
             }

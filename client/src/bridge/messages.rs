@@ -28,10 +28,8 @@ pub enum Order {
     Interrupt {},
     /// The answer to `Ask`.
     Typed(String),
-    /// The answer to the oldest `Upload`.
-    Uploaded {
-        is_whole: bool,
-    },
+    /// The answer to the oldest `Upload`, in any number of buffers.
+    Uploaded {},
     /// Python has stopped waiting for the job. Its cell runs on.
     Cancel {},
 }
@@ -66,7 +64,7 @@ pub enum Work {
     Call {
         task: Task,
         targets: Option<String>,
-        sizes: Vec<usize>,
+        sizes: Vec<u64>,
         is_answered: bool,
     },
     /// An editor's question about code that `magic` would send to the hosts, given this `line`.
@@ -93,8 +91,11 @@ pub enum Event {
         prompt: String,
         password: bool,
     },
-    /// Has the job's buffers written to the descriptor that comes on the second socket, each after one of these buffers.
-    Upload {},
+    /// Asks for this stretch of the job's buffers, taken end to end.
+    Upload {
+        start: u64,
+        end: u64,
+    },
     /// Confirms an `Interrupt`.
     Interrupted {},
     /// `memory` comes only if the job changed it.

@@ -1,7 +1,7 @@
 //! `tpukernel bridge`: the child through which the Python package uses the client and the magics.
 //!
-//! Python starts one for each `Slice` and one for a kernel's magics, and hands it two sockets. On the first it starts
-//! numbered jobs, and hears what they show, ask and give. On the second it is lent the controller's connection for a push.
+//! Python starts one for each `Slice` and one for a kernel's magics, and hands it a socket. There it starts numbered
+//! jobs, and hears what they show, ask and give.
 //! `notebook-ext/tpukernel/bridge.py` is the other end.
 
 mod channel;
@@ -13,7 +13,6 @@ use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::parent_id;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,22 +22,20 @@ use tpukernel_base::{Context, Result};
 use self::channel::{Receiver, Sender};
 use self::job::Job;
 use self::messages::{Event, Memory, NO_JOB, Order};
-use self::uploads::Uploads;
 use crate::session::{Finder, Session};
 use crate::widgets::Widgets;
 
 /// Serves until Python closes `channel` or ends.
-pub async fn serve(channel: UnixStream, uploads: UnixStream, find: Finder) -> Result<()> {
-    LocalSet::new().run_until(live(channel, uploads, find)).await
+pub async fn serve(channel: UnixStream, find: Finder) -> Result<()> {
+    LocalSet::new().run_until(live(channel, find)).await
 }
 
-async fn live(channel: UnixStream, uploads: UnixStream, find: Finder) -> Result<()> {
+async fn live(channel: UnixStream, find: Finder) -> Result<()> {
     let mut sigterm = signal(SignalKind::terminate()).context("can't handle signals")?;
     let (sender, receiver) = channel::open(channel).context("can't talk to Python")?;
-    let uploads = Uploads::new(uploads, sender.clone());
     let to_widgets = sender.clone();
     let widgets = Widgets::new(move |comm, buffers| to_widgets.send(NO_JOB, &Event::Comm(comm), buffers));
-    let mut bridge = Bridge { session: Session::new(find, widgets), sender, uploads, jobs: HashMap::new() };
+    let mut bridge = Bridge { session: Session::new(find, widgets), sender, jobs: HashMap::new() };
     let served = tokio::select! {
         served = bridge.take_orders(receiver) => served,
         _ = sigterm.recv() => Ok(()),
@@ -60,7 +57,6 @@ async fn orphaned() {
 struct Bridge {
     session: Rc<Session>,
     sender: Sender,
-    uploads: Arc<Uploads>,
     jobs: HashMap<u64, Job>,
 }
 
@@ -74,7 +70,7 @@ impl Bridge {
                     self.session.choice.replace(choice);
                 }
                 Order::Start(start) => {
-                    let job = Job::start(number, *start, buffers, &self.session, &self.sender, &self.uploads);
+                    let job = Job::start(number, *start, buffers, &self.session, &self.sender);
                     self.jobs.insert(number, job);
                 }
                 Order::Interrupt {} => {
@@ -82,7 +78,7 @@ impl Bridge {
                     self.sender.send(number, &Event::Interrupted {}, Vec::new());
                 }
                 Order::Typed(text) => _ = self.jobs.get(&number).map(|job| job.take_input(text)),
-                Order::Uploaded { is_whole } => self.uploads.finish(is_whole),
+                Order::Uploaded {} => _ = self.jobs.get(&number).map(|job| job.uploads.take(buffers)),
                 Order::Cancel {} => drop(self.jobs.remove(&number)),
             }
         }

@@ -1,57 +1,65 @@
-//! Lends the controller's connection to Python, which writes a push's bytes from where they lie.
+//! A push's bytes stay where they lie in Python, which hands over each stretch as it is wanted.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use bytes::Bytes;
+use futures::FutureExt;
 use tokio::sync::oneshot;
+use tpukernel_base::{Error, Result};
 use tpukernel_wire::Frames;
+use tpukernel_wire::link::PART;
 
 use super::channel::Sender;
 use super::messages::Event;
-use crate::socket::Buffers;
+use crate::buffers::{Buffers, Read};
 
+/// Of one job.
 pub struct Uploads {
-    /// Carries only descriptors, one for each `Event::Upload`.
-    socket: UnixStream,
+    job: u64,
     python: Sender,
-    /// Python does them in order.
-    under_way: Mutex<VecDeque<oneshot::Sender<()>>>,
+    /// Python answers in order. `None` once the job is over.
+    under_way: Mutex<Option<VecDeque<oneshot::Sender<Bytes>>>>,
 }
 
 impl Uploads {
-    pub fn new(socket: UnixStream, python: Sender) -> Arc<Self> {
-        Arc::new(Self { socket, python, under_way: Mutex::default() })
+    pub fn new(job: u64, python: Sender) -> Arc<Self> {
+        Arc::new(Self { job, python, under_way: Mutex::new(Some(VecDeque::new())) })
     }
 
-    pub fn buffers_of(self: &Arc<Self>, job: u64, sizes: Vec<usize>) -> Buffers {
-        if sizes.is_empty() {
-            return Buffers::default();
+    fn under_way(&self) -> MutexGuard<'_, Option<VecDeque<oneshot::Sender<Bytes>>>> {
+        self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn read(&self, Range { start, end }: Range<u64>) -> impl Future<Output = Option<Bytes>> + use<> {
+        let (sender, stretch) = oneshot::channel();
+        if let Some(under_way) = self.under_way().as_mut() {
+            under_way.push_back(sender);
+            self.python.send(self.job, &Event::Upload { start, end }, Vec::new());
         }
-        let uploads = self.clone();
-        Buffers::Elsewhere {
-            sizes,
-            write: Arc::new(move |connection, prefixes| uploads.start(job, connection, prefixes)),
+        stretch.map(move |stretch| stretch.ok().filter(|stretch| stretch.len() as u64 == end - start))
+    }
+
+    pub async fn buffers(self: &Arc<Self>, sizes: Vec<u64>) -> Result<Buffers> {
+        let (total, uploads) = (sizes.iter().sum(), self.clone());
+        if total > PART as u64 {
+            let read: Read = Arc::new(move |wanted| uploads.read(wanted).boxed());
+            return Ok(Buffers::Streamed { sizes, read });
+        }
+        let all = if total == 0 { Some(Bytes::new()) } else { self.read(0..total).await };
+        let mut all = all.ok_or_else(|| Error::new("nothing was sent: Python no longer has the data"))?;
+        Ok(Buffers::Held(sizes.into_iter().map(|size| all.split_to(size as usize)).collect()))
+    }
+
+    /// Takes the answer to the oldest `Event::Upload`.
+    pub fn take(&self, mut parts: Frames) {
+        if let Some(asker) = self.under_way().as_mut().and_then(VecDeque::pop_front) {
+            drop(asker.send(if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() }));
         }
     }
 
-    fn start(&self, job: u64, connection: BorrowedFd, prefixes: Frames) -> io::Result<oneshot::Receiver<()>> {
-        let lent = [ControlMessage::ScmRights(&[connection.as_raw_fd()])];
-        sendmsg::<()>(self.socket.as_raw_fd(), &[IoSlice::new(b".")], &lent, MsgFlags::empty(), None)?;
-        self.python.send(job, &Event::Upload {}, prefixes);
-        let (sender, written) = oneshot::channel();
-        self.under_way.lock().unwrap_or_else(PoisonError::into_inner).push_back(sender);
-        Ok(written)
-    }
-
-    pub fn finish(&self, is_whole: bool) {
-        let oldest = self.under_way.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
-        if let Some(writer) = oldest.filter(|_| is_whole) {
-            // Its connection may have been cut since.
-            let _ = writer.send(());
-        }
+    pub fn close(&self) {
+        self.under_way().take();
     }
 }

@@ -6,12 +6,12 @@ use tpukernel_wire::protocol::{Ending, Json, Task};
 
 use super::magic::Magic;
 use crate::agreement::{Description, Part, Report, compare};
+use crate::buffers::Buffers;
 use crate::flags::Hosts;
 use crate::follow::{self, Finished};
 use crate::front_end::{Answer, Outcome};
 use crate::invocation::Invocation;
 use crate::settings::Settings;
-use crate::socket::Buffers;
 use crate::split;
 
 /// Fail unless these values, and all replicas in them, agree between the hosts and are finite

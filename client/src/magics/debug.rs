@@ -4,10 +4,10 @@ use serde_json::json;
 use tpukernel_wire::protocol::{Json, Task};
 
 use super::magic::Magic;
+use crate::buffers::Buffers;
 use crate::follow;
 use crate::front_end::{Answer, Outcome};
 use crate::invocation::Invocation;
-use crate::socket::Buffers;
 
 /// Open a post-mortem debugger on one host's last error, in the notebook's input box. `q` leaves it
 #[derive(clap::Parser)]

@@ -1,12 +1,12 @@
 //! `%pxsync`.
 
 use super::magic::Magic;
+use crate::buffers::Buffers;
 use crate::flags::Hosts;
 use crate::folder::Folder;
 use crate::follow;
 use crate::front_end::{Answer, Outcome};
 use crate::invocation::Invocation;
-use crate::socket::Buffers;
 
 /// Copy a folder's changed files to every host, put it on the path, and reload the changed modules
 #[derive(Debug, clap::Parser)]
@@ -31,11 +31,11 @@ impl Magic for SyncFolder {
 
 async fn send(invocation: &Invocation, folder: Folder, targets: Option<String>, reading: &str) -> Outcome<()> {
     let (task, buffers) = folder.offer();
-    let offered = follow::call(invocation, task, Buffers::Held(buffers), targets).await?;
+    let offered = follow::call(invocation, task, Buffers::of_call(buffers), targets).await?;
     offered.check_answered()?;
 
     let (task, buffers) = invocation.blocking(reading, move || folder.delivery(&offered.ending)).await?;
-    follow::call(invocation, task, Buffers::Held(buffers), Some(offered.targets.to_string())).await.map(drop)
+    follow::call(invocation, task, Buffers::of_call(buffers), Some(offered.targets.to_string())).await.map(drop)
 }
 
 /// Syncs the modules beside a script that it imports.

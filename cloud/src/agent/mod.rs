@@ -62,8 +62,9 @@ fn answer(folder: &Folder) -> Result<()> {
         Ok(Request::Status { role }) => reply(processes::status(folder, role)),
         Ok(Request::Exec { arguments }) => reply(processes::exec(folder, &arguments)),
         Ok(Request::Stop { container }) => reply(processes::stop(folder, container)),
-        Ok(Request::Share { ip, files }) => {
-            reply(relay::share(folder, ip, files))?;
+        Ok(Request::Fetch { from, key, file }) => reply(relay::fetch(folder, from, &key, file)),
+        Ok(Request::Share { ip, key, files }) => {
+            reply(relay::share(folder, ip, &key, files))?;
             std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).context("can't read standard input")
         }
     }

@@ -147,7 +147,7 @@ pub fn start_controller(
         command.args(["controller", "--name", &wanted.name, "--hosts", &wanted.hosts.to_string()]);
         command.args(["--ip", &ip, "--location", &ip]).args(wanted.base_port.map(|port| format!("--base-port={port}")));
         command.arg("--profile-dir").arg(&profile).arg("--state-dir").arg(profile.join("state"));
-        command.arg("--init").arg(init_file);
+        command.arg("--init").arg(init_file).arg("--plain-on-loopback");
         notes = Role::Controller.spawn(folder, origin, command)?;
     }
     let read = |side: &str| {

@@ -1,7 +1,7 @@
 //! What the user's machine asks of a host's agent, and what it answers. Each is one line of JSON on SSH's standard
 //! input or output, so that neither the key nor the user's variables are ever on a command line.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,9 @@ pub enum Request {
     /// Gives [`Ran`].
     Exec { arguments: Vec<String> },
     /// Gives a port, and hands these files to other hosts there until standard input closes.
-    Share { ip: IpAddr, files: Vec<SharedFile> },
+    Share { ip: IpAddr, key: String, files: Vec<SharedFile> },
+    /// Takes a file from a host that shares it.
+    Fetch { from: SocketAddr, key: String, file: SharedFile },
     /// With `container`, it looks for one even if the folder has no note of it. The agents of all releases know this
     /// request, which is what lets `down` stop their slices.
     Stop { container: bool },

@@ -30,6 +30,15 @@ pub fn pick_private(first: &[IpAddr], others: &[&[IpAddr]]) -> Option<IpAddr> {
     candidates.rev().max_by_key(|ip| (ip.is_ipv4(), nearness(*ip)))
 }
 
+/// Of a host's private addresses, the one that is most likely on the controller's network.
+pub fn nearest(addresses: &[IpAddr], controller: IpAddr) -> Option<IpAddr> {
+    addresses
+        .iter()
+        .copied()
+        .filter(|ip| is_private(*ip) && !ip.is_loopback())
+        .max_by_key(|ip| common_bits(*ip, controller))
+}
+
 fn common_bits(a: IpAddr, b: IpAddr) -> u32 {
     match (a, b) {
         (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),

@@ -4,19 +4,23 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures::future::join_all;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Child;
-use tpukernel_base::{Context, Error, Result};
+use tpukernel_base::{Context, Error, Result, random_hex};
 use tpukernel_deploy::Runtime;
 use tpukernel_deploy::packages::Wheelhouse;
 use tpukernel_deploy::upload::Upload;
 use tpukernel_slice::Progress;
 
 use super::parallel::{all, on_each};
-use super::remote::{Input, Remote, own_lines};
+use super::remote::{AT_ONCE, Input, Remote, own_lines};
 use super::survey::{DIGEST, FolderSurvey};
 use crate::agent::folder::{BINARY, ID, WHEELS};
 use crate::agent::requests::{Request, SharedFile, read_reply};
+
+/// How many take the files from one host at a time. Three rounds reach 64 hosts.
+const FAN_OUT: usize = 3;
 
 pub fn read_wheelhouse(folder: &Path) -> Result<Wheelhouse> {
     Wheelhouse::read(folder, "ipython cloudpickle")
@@ -60,7 +64,14 @@ impl HostFile {
         remote.run(&self.receive(remote, "cat"), Input::Upload(&self.content)).await.map(drop)
     }
 
-    async fn fetch(&self, remote: Remote<'_>, from: SocketAddr) -> Result<()> {
+    fn shared(&self) -> SharedFile {
+        SharedFile { name: self.name.into(), sha256: self.content.sha256.clone() }
+    }
+
+    async fn fetch(&self, remote: Remote<'_>, from: SocketAddr, key: &str) -> Result<()> {
+        if self.name != BINARY {
+            return remote.ask(&Request::Fetch { from, key: key.into(), file: self.shared() }).await;
+        }
         let (tcp, digest) = (format!("/dev/tcp/{}/{}", from.ip(), from.port()), &self.content.sha256);
         // The first connection finds out quickly whether a firewall is in the way. Under sshd, bash reads ~/.bashrc
         // even for -c, and what that prints must stay out of the copy.
@@ -71,17 +82,17 @@ impl HostFile {
     }
 }
 
-/// The first host's offer to the others. It ends when this is dropped.
+/// A host's offer to others. It ends when this is dropped.
 struct Offer {
     _ssh: Child,
     address: SocketAddr,
 }
 
 impl Offer {
-    async fn open(first: Remote<'_>, ip: IpAddr, files: &[HostFile]) -> Result<Self> {
-        let shared = |file: &HostFile| SharedFile { name: file.name.into(), sha256: file.content.sha256.clone() };
-        let request = Request::Share { ip, files: files.iter().map(shared).collect() }.line()?;
-        let mut ssh = first.spawn(&["-T", "-o", "ClearAllForwardings=yes"], &first.answer_script()?)?;
+    async fn open(host: Remote<'_>, ip: IpAddr, key: &str, files: &[HostFile]) -> Result<Self> {
+        let request =
+            Request::Share { ip, key: key.into(), files: files.iter().map(HostFile::shared).collect() }.line()?;
+        let mut ssh = host.spawn(&["-T", "-o", "ClearAllForwardings=yes"], &host.answer_script()?)?;
         let ended = || Error::new("ssh ended");
         ssh.stdin.as_mut().ok_or_else(ended)?.write_all(&request).await.context("ssh ended")?;
         let reply = own_lines(&mut ssh).await.ok_or_else(ended)?.next_line().await.context("ssh ended")?;
@@ -89,13 +100,13 @@ impl Offer {
     }
 }
 
-/// Sends what is missing to the first host, whose address is `ip`. The others take it from there, all at once, and
-/// any that can't gets it from this machine. `folders` is by rank.
-pub async fn deliver(
-    remotes: &[Remote<'_>],
+/// Sends what is missing to the first host. In each round, every host that has it all then hands it to a few more,
+/// and any that can't fetch it gets it from this machine. `folders` and the hosts' private `addresses` are by rank.
+pub async fn deliver<'a>(
+    remotes: &[Remote<'a>],
     folders: &[FolderSurvey],
     files: &[HostFile],
-    ip: IpAddr,
+    addresses: &[Option<IpAddr>],
     progress: &dyn Progress,
 ) -> Result<()> {
     let lacking = |remote: Remote| {
@@ -107,25 +118,37 @@ pub async fn deliver(
         progress.step(&format!("copying the runtime to {}", first.name()));
         file.upload(first).await.map_err(|error| first.blame("copy the runtime to", error))?;
     }
-    let others = Vec::from_iter(others.iter().copied().filter(|remote| !lacking(*remote).is_empty()));
-    let offer = &if others.len() > 1 { Some(Offer::open(first, ip, files).await) } else { None };
-    let has_told = &AtomicBool::new(false);
-    let supply = |remote| async move {
-        for file in lacking(remote) {
-            if let Some(offer) = offer {
-                let fetched = async { file.fetch(remote, offer.as_ref().map_err(Error::clone)?.address).await };
-                let Err(cause) = fetched.await else { continue };
-                if !has_told.swap(true, Ordering::Relaxed) {
-                    progress.note(&format!(
-                        "{} can't fetch the runtime from the first host, so it is sent from here, which is slower: {}",
-                        remote.name(),
-                        cause.message
-                    ));
+    let mut waiting = Vec::from_iter(others.iter().copied().filter(|remote| !lacking(*remote).is_empty()));
+    let (key, has_told) = (&random_hex(32), &AtomicBool::new(false));
+    let (mut offers, mut holders) = (Vec::new(), if waiting.len() > 1 { vec![first] } else { Vec::new() });
+    while !waiting.is_empty() {
+        let sources = holders.drain(..).filter_map(|holder| Some((holder, addresses[holder.rank as usize]?)));
+        let needed = waiting.len().div_ceil(FAN_OUT).min(AT_ONCE).saturating_sub(offers.len());
+        offers.extend(join_all(sources.take(needed).map(|(holder, ip)| Offer::open(holder, ip, key, files))).await);
+        let takers =
+            if has_told.load(Ordering::Relaxed) || offers.is_empty() { usize::MAX } else { offers.len() * FAN_OUT };
+        holders = waiting.drain(..takers.min(waiting.len())).collect();
+        let (offers, takers) = (&offers, &holders);
+        let supply = |remote: Remote<'a>| async move {
+            let place = takers.iter().position(|taker| taker.rank == remote.rank).unwrap_or(0);
+            for file in lacking(remote) {
+                if let Some(offer) = place.checked_rem(offers.len()).map(|at| &offers[at]) {
+                    let fetched =
+                        async { file.fetch(remote, offer.as_ref().map_err(Error::clone)?.address, key).await };
+                    let Err(cause) = fetched.await else { continue };
+                    if !has_told.swap(true, Ordering::Relaxed) {
+                        progress.note(&format!(
+                            "{} can't fetch the runtime from another host, so it is sent from here, which is slower: {}",
+                            remote.name(),
+                            cause.message
+                        ));
+                    }
                 }
+                file.upload(remote).await?;
             }
-            file.upload(remote).await?;
-        }
-        Ok(())
-    };
-    all("copy the runtime to", &others, on_each(&others, "copying the runtime", progress, supply).await).map(drop)
+            Ok(())
+        };
+        all("copy the runtime to", takers, on_each(takers, "copying the runtime", progress, supply).await)?;
+    }
+    Ok(())
 }

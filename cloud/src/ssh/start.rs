@@ -13,7 +13,7 @@ use super::delivery::{self, HostFile};
 use super::occupants::{self, Occupant};
 use super::parallel::{all, on_each};
 use super::remote::Remote;
-use super::settings::Settings;
+use super::settings::{Host, Settings};
 use super::survey::{FolderSurvey, Survey};
 use super::{abandoned, address, login, stop, tpus, tunnel};
 use crate::agent::requests::{Controller, ControllerStarted, Inspection, Launch, Origin, Request, runs_otherwise};
@@ -56,7 +56,9 @@ pub async fn start(record: &mut Record, progress: &dyn Progress) -> Result<()> {
 
     let mut folders = vec![FolderSurvey::default(); settings.hosts.len()];
     kept.iter().for_each(|occupant| folders[occupant.host as usize].clone_from(&occupant.folder));
-    delivery::deliver(&settings.remotes(&name), &folders, &host_files, ip, progress).await?;
+    let near = |(host, survey): (&Host, &Survey)| host.internal_ip.or_else(|| address::nearest(&survey.addresses, ip));
+    let addresses = Vec::from_iter([Some(ip)].into_iter().chain(settings.hosts.iter().zip(&surveys).skip(1).map(near)));
+    delivery::deliver(&settings.remotes(&name), &folders, &host_files, &addresses, progress).await?;
     if running_controller.is_none() || taken_over.is_some() {
         tell_of_address(&settings, ip, progress);
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tpukernel_base::{Context, Error, ErrorKind, Result, files};
@@ -38,13 +38,17 @@ pub fn aim(record: &Record, client_file: &str) -> Result<()> {
 }
 
 /// Whether the tunnel leads anywhere, which it may not after the laptop slept or changed networks. Through a live one,
-/// the controller greets us or the first host closes the connection.
+/// the controller answers the first byte of a greeting or the first host closes the connection.
 async fn answers(record: &Record) -> Result<bool> {
     let file = files::read_if_present(&record.connection_file())?.unwrap_or_default();
     let port = serde_json::from_slice::<Value>(&file).map(|mut file| file["registration"].take());
     let Ok(port) = port.and_then(serde_json::from_value::<u16>) else { return Ok(false) };
     let Ok(mut connection) = TcpStream::connect(("127.0.0.1", port)).await else { return Ok(false) };
-    Ok(tokio::time::timeout(Duration::from_secs(3), connection.read_u8()).await.is_ok())
+    Ok(tokio::time::timeout(Duration::from_secs(3), async {
+        connection.write_u8(0xff).await.and(connection.read_u8().await)
+    })
+    .await
+    .is_ok())
 }
 
 /// Returns once the tunnel is open, or with the reason why an attempt to open it has just failed.

@@ -15,6 +15,8 @@ use crate::io::Errand;
 const LONGEST_WARNING: Duration = Duration::from_mins(5);
 /// Hosts that are still here so long after they were given back are given back again.
 const RELEASE_AGAIN: Duration = Duration::from_secs(30);
+/// Once a host has come, the others have this long to follow, however short the timeout is. A new node takes minutes.
+const ARRIVALS: Duration = Duration::from_mins(15);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -30,15 +32,21 @@ pub struct Idle {
     since: Instant,
     stage: Stage,
     released: Option<Instant>,
+    /// The last activity was a host's arrival.
+    awaits_hosts: bool,
 }
 
 impl Idle {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, stage: Stage::Counting, released: None }
+        Self { since: now, stage: Stage::Counting, released: None, awaits_hosts: false }
     }
 
     pub fn note_activity(&mut self, now: Instant) {
         *self = Self::new(now);
+    }
+
+    pub fn note_arrival(&mut self, now: Instant) {
+        *self = Self { awaits_hosts: true, ..Self::new(now) };
     }
 }
 
@@ -77,6 +85,9 @@ impl Care {
         let ahead = (timeout / 5).min(LONGEST_WARNING);
         // Hosts that wait for their chips cost nothing.
         if idle + ahead < timeout || scene.hosts.iter().all(|(_, host)| host.is_gone()) {
+            return;
+        }
+        if self.idle.awaits_hosts && idle < ARRIVALS && !scene.are_all_well() {
             return;
         }
         match self.idle.stage {

@@ -51,7 +51,7 @@ impl Care {
     pub fn note_new_engine(&mut self, now: Instant) {
         self.stored.is_parked = false;
         self.autosave.note_new_engine();
-        self.idle.note_activity(now);
+        self.idle.note_arrival(now);
     }
 
     /// A new engine has the rank of one that had variables.

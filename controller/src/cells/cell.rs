@@ -59,6 +59,9 @@ pub struct Cell {
     pub submission: Submission,
     /// What a call takes with it, until it is sent.
     pub(super) buffers: Frames,
+    /// Or the sizes of what its client will stream, and later how far that has come.
+    pub(super) streamed: Option<Vec<u64>>,
+    pub(super) transfer: Option<String>,
     pub phase: Phase,
     /// When it was submitted, then when it started.
     pub since: Instant,
@@ -103,6 +106,8 @@ impl Cell {
         Self {
             id,
             buffers: Vec::new(),
+            streamed: None,
+            transfer: None,
             phase: Phase::Queued,
             since: now,
             notices: Vec::new(),
@@ -318,7 +323,8 @@ impl Cell {
             messages::progress(self.targets(), &pending, &self.whereabouts, &self.failed(), lost, ordered_to_stop)
         });
         let fault = self.out_of_step.as_ref().and_then(|why| why.lines().next()).map(|why| format!("OutOfStep: {why}"));
-        let lines: Vec<String> = [fault, awaited, pace].into_iter().flatten().collect();
+        let lines: Vec<String> =
+            [fault, awaited, pace, self.transfer.clone().filter(|_| after.is_some())].into_iter().flatten().collect();
         (!lines.is_empty()).then(|| lines.join("\n"))
     }
 }

@@ -115,6 +115,13 @@ impl Cells {
         }
     }
 
+    pub fn describe_transfer(&mut self, id: CellId, line: Option<String>) {
+        if let Some(cell) = self.live.get_mut(&id).filter(|cell| cell.transfer != line) {
+            cell.transfer = line;
+            self.changed.insert(id);
+        }
+    }
+
     /// The host that waits for a line of input in this cell. It waits no more.
     pub fn take_prompt(&mut self, id: CellId) -> Option<Rank> {
         let cell = self.live.get_mut(&id)?;

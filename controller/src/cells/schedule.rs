@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use tpukernel_base::text::size;
 use tpukernel_base::{Error, Rank, Ranks, Result};
 use tpukernel_wire::Frames;
-use tpukernel_wire::protocol::{CellId, Order, RoundNumber, Task, Verdict};
+use tpukernel_wire::protocol::{Bulk, CellId, Order, RoundNumber, Task, Verdict};
 
 use super::cell::{Cell, Inside, Wait};
 use super::messages::{plain_failure, refusal};
 use super::table::{CellEvent, Cells};
 use crate::hosts::{Fitness, Hosts, Unfit};
-use crate::io::Step;
+use crate::io::{Step, ticket};
 use crate::journal::{Entry, Submission};
 
 const MOST_QUEUED: usize = 1000;
@@ -80,6 +80,11 @@ impl Cells {
         self.queue.insert(place, id);
         self.record(step, id, Entry::Submitted(submission));
         Ok(id)
+    }
+
+    /// The buffers of a cell that has just been submitted will follow its start.
+    pub fn stream(&mut self, id: CellId, sizes: Option<Vec<u64>>) {
+        self.live.entry(id).and_modify(|cell| cell.streamed = sizes);
     }
 
     fn check_room(&self, step: &Step) -> Result<()> {
@@ -206,7 +211,9 @@ impl Cells {
         let input = cell.submission.input && targets.len() == 1 && cell.inside.is_none();
         let Submission { task, request, in_notebook, guard, .. } = cell.submission.clone();
         let (lead, round) = (targets.first().unwrap_or(0), cell.inside.map(|inside| inside.round));
-        let order = Order { cell: id, task, lead, request, in_notebook, input, guard, round, out_of_step_since: None };
+        let bulk = cell.streamed.take().map(|sizes| Bulk { token: ticket(), sizes });
+        let order =
+            Order { cell: id, task, lead, request, in_notebook, input, guard, round, out_of_step_since: None, bulk };
         self.queue.retain(|queued| *queued != id);
         self.running.insert(id);
         self.record(step, id, Entry::StartTime(step.io.unix_time()));

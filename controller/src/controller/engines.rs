@@ -75,6 +75,9 @@ fn take_from_host(parts: &mut Parts, step: &mut Step, rank: Rank, message: FromH
             }
         }
         FromHost::Steps(report) => parts.guard.take_report(&parts.hosts, rank, report, step.now),
+        FromHost::Fetched { cell, bytes, failed } => {
+            parts.carry(|transfers, scene| transfers.take_report(scene, rank, cell, bytes, failed, step.now));
+        }
         FromHost::Relay(channel, message) => {
             return parts.route(step, |router, world| router.take_from_engine(world, Some(rank), channel, message));
         }

@@ -112,6 +112,7 @@ impl Controller {
             parts.tick(step);
         }
         parts.advance(step);
+        parts.carry(|transfers, scene| transfers.pump(step, scene));
         let is_awaited = is_tick || parts.clients.await_log() || parts.cells.awaits_log();
         for job in step.journal.take_jobs(is_awaited, now) {
             step.io.start_log_job(job);

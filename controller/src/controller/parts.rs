@@ -8,6 +8,7 @@ use tpukernel_wire::protocol::{CellId, Down, Event, Order, Reply, Status, Task};
 use tpukernel_wire::zmtp::PeerId;
 use tpukernel_wire::{Frames, Key, Replays, Session, Throttle, to_json};
 
+use crate::bulk::{self, Transfers};
 use crate::care::{self, Care};
 use crate::cells::{CellEvent, Cells};
 use crate::clients::Clients;
@@ -50,6 +51,7 @@ pub struct Parts {
     pub guard: Guard,
     pub init: InitFile,
     pub care: Care,
+    pub transfers: Transfers,
     pub ipyparallel: Router,
     pub replays: Replays,
     pub throttle: Throttle,
@@ -74,6 +76,7 @@ impl Parts {
             sharing: Sharing::default(),
             collectives: Collectives::default(),
             init: InitFile::default(),
+            transfers: Transfers::default(),
             care: Care::new(settings.name.clone(), now),
             ipyparallel: Router::new(&key, settings.limits, settings.ping),
             replays: Replays::default(),
@@ -121,6 +124,12 @@ impl Parts {
         work(&mut self.viewers, &mut Scene { cells: &mut self.cells, hosts: &self.hosts, clients: &mut self.clients });
     }
 
+    /// Lends the transfers what they need.
+    pub fn carry(&mut self, work: impl FnOnce(&mut Transfers, &mut bulk::Scene)) {
+        let Self { hosts, cells, clients, .. } = self;
+        work(&mut self.transfers, &mut bulk::Scene { hosts, cells, clients });
+    }
+
     /// Lends what looks after the slice all that it needs.
     pub fn look_after<T>(&mut self, step: &mut Step, work: impl FnOnce(&mut Care, &mut care::Scene) -> T) -> T {
         let awaits_init = self.init.is_unknown() || self.init.cell().is_some_and(|cell| self.cells.is_open(cell));
@@ -154,6 +163,7 @@ impl Parts {
         self.warn_of_dropped_output(step);
         self.pass_events_on(step);
         self.look_after(step, Care::tick);
+        self.carry(|transfers, scene| transfers.tick(step, scene));
         self.view(|viewers, scene| viewers.tick(step, scene));
         self.may_advance = true;
     }
@@ -250,6 +260,7 @@ impl Parts {
             }
             CellEvent::Ended { cell, verdict, unevenly } => {
                 self.init.note_ending(cell, verdict);
+                self.carry(|transfers, scene| transfers.end(scene, cell, "its cell ended without this host"));
                 self.cells.get(cell).inspect(|cell| self.guard.note_ending(&self.hosts, cell, step.now));
                 self.look_after(step, |care, scene| care.note_ending(scene, cell));
                 let is_unwatched =
@@ -287,6 +298,9 @@ impl Parts {
             } else {
                 self.route(step, |router, world| router.run_cell(world, rank, &order));
             }
+        }
+        if let Some(bulk) = &order.bulk {
+            self.carry(|transfers, scene| transfers.start(step, scene, &order, bulk));
         }
     }
 

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use tpukernel_base::text::count;
 use tpukernel_base::{Error, Ranks, Result};
-use tpukernel_wire::protocol::{CellId, Cursor, Down, Envelope, Owner, Reply, Request, Run};
+use tpukernel_wire::protocol::{CellId, Cursor, Down, Envelope, Owner, Reply, Request, Run, Task};
 use tpukernel_wire::zmtp::PeerId;
+use tpukernel_wire::zmtp::codec::BUFFER_COUNT_LIMIT;
 use tpukernel_wire::{Frames, Message, WireError, to_json};
 
 use super::parts::Parts;
@@ -17,6 +18,9 @@ use crate::keeping;
 use crate::questions::Kind;
 use crate::viewers::Follower;
 use crate::{sharing, status};
+
+/// More than any host has memory for.
+const MOST_STREAMED: u64 = 16 << 40;
 
 pub fn take(parts: &mut Parts, step: &mut Step, peer: PeerId, message: Message) -> Result<(), WireError> {
     let Envelope { call, stamp } = message.metadata()?;
@@ -42,7 +46,8 @@ fn carry_out(
     buffers: Frames,
 ) -> Result<Option<Reply>> {
     let done = Some(Reply::Done {});
-    parts.may_advance |= !matches!(request, Request::Ping {} | Request::Comm(_) | Request::Log { .. });
+    parts.may_advance |=
+        !matches!(request, Request::Ping {} | Request::Comm(_) | Request::Log { .. } | Request::Piece { .. });
     match request {
         Request::Hello { .. } | Request::Ping {} => parts.clients.reply_at_once(step, caller, &Reply::Done {}),
         Request::Status {} => _ = parts.questions.open(caller, Kind::Status, BTreeSet::new(), step.now),
@@ -66,6 +71,11 @@ fn carry_out(
                 parts.hosts.send(rank, &Down::Input { cell, text }, Vec::new());
             }
             return Ok(done);
+        }
+        Request::Piece { cell, offset } => {
+            parts.carry(|transfers, scene| {
+                transfers.take_piece(scene, cell, offset, buffers.into_iter().next(), step.now)
+            });
         }
         Request::Withdraw { cell } => {
             parts.cells.withdraw(step, cell);
@@ -137,7 +147,8 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
     parts.clients.check_never_run(caller, &run, |cell| parts.cells.index().remembers_all_after(cell))?;
     parts.care.check_not_parked()?;
     let targets = parts.hosts.select(run.targets.as_deref())?;
-    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, .. } = run;
+    check_streamed(&run, &buffers)?;
+    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, streamed, .. } = run;
     let Owner { client, user } = parts.clients.owner(caller);
     let submission = Submission {
         request,
@@ -154,7 +165,21 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
         chore: false,
     };
     let id = parts.cells.submit(step, &parts.hosts, submission, buffers)?;
+    parts.cells.stream(id, streamed);
     show(parts, step, id, follower)
+}
+
+fn check_streamed(run: &Run, buffers: &Frames) -> Result<()> {
+    let Some(sizes) = &run.streamed else { return Ok(()) };
+    let total = sizes.iter().try_fold(0_u64, |sum, size| sum.checked_add(*size));
+    if run.now || !buffers.is_empty() || !matches!(run.task, Task::Call { .. }) {
+        return Err(Error::usage("only a call with no other buffers, and without `--now`, can stream data"));
+    } else if sizes.len() > BUFFER_COUNT_LIMIT || !total.is_some_and(|total| (1..=MOST_STREAMED).contains(&total)) {
+        return Err(Error::usage(format!(
+            "a call streams from 1 byte to 16 TiB, in at most {BUFFER_COUNT_LIMIT} buffers"
+        )));
+    }
+    Ok(())
 }
 
 fn follow(parts: &mut Parts, step: &mut Step, cell: Option<CellId>, follower: Follower) -> Result<Option<Reply>> {

@@ -1,6 +1,7 @@
 //! One host, and whether it can take a cell. Only `Hosts` changes one.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use tpukernel_base::process::Process;
@@ -43,6 +44,7 @@ pub(super) struct Engine {
     /// `None` until this controller has welcomed the engine.
     pub link_id: Option<u64>,
     pub parts: Parts,
+    pub relay: Option<SocketAddr>,
     /// The numbers of its items whose entries the log has yet to write, oldest first.
     pub unlogged: VecDeque<(Mark, u64)>,
 }
@@ -197,6 +199,11 @@ impl Host {
 
     pub fn engine_pid(&self) -> Option<u32> {
         Some(self.engine.as_ref().filter(|_| !self.is_gone())?.process.as_ref()?.pid)
+    }
+
+    /// Where other engines can fetch bulk from it.
+    pub fn relay(&self) -> Option<SocketAddr> {
+        self.engine.as_ref()?.relay
     }
 
     /// The bytes on its link that it has not acknowledged.

@@ -1,5 +1,6 @@
 //! Our engines joining, and speaking over their links. What they send is acknowledged only once it is in the log.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -39,6 +40,11 @@ pub enum FromHost {
     },
     Relay(Channel, Message),
     Steps(StepReport),
+    Fetched {
+        cell: CellId,
+        bytes: u64,
+        failed: Option<SocketAddr>,
+    },
 }
 
 /// Refuses a registration from another version of our engine, however little of the rest can be parsed.
@@ -163,6 +169,11 @@ impl Hosts {
             Up::Comm { cell, comm } => Some(FromHost::Comm { cell, comm, buffers }),
             Up::Relay(channel) => Some(FromHost::Relay(channel, self.session.key.open(buffers)?)),
             Up::Steps(report) => Some(FromHost::Steps(report)),
+            Up::Fetched { cell, bytes, failed } => Some(FromHost::Fetched { cell, bytes, failed }),
+            Up::Listening(address) => {
+                self.engine_mut(rank).into_iter().for_each(|engine| engine.relay = Some(address));
+                None
+            }
             Up::Vitals(vitals) => {
                 self.take_vitals(step, rank, vitals, seq.is_none());
                 None

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::net::{SocketAddrV4, ToSocketAddrs, UdpSocket};
+use std::net::{SocketAddr, SocketAddrV4, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -22,6 +22,7 @@ use super::path::{self, Prober};
 const NAMES: usize = 4;
 /// DNS remembers a name's absence for 30 s, and the pods may be younger than that.
 const DNS_PATIENCE: Duration = Duration::from_secs(35);
+const RELAY_PATIENCE: Duration = Duration::from_secs(3);
 const FILE_PATIENCE: Duration = Duration::from_secs(15);
 /// How long a responder stays when the second round never comes.
 const RESPONDER_PATIENCE: Duration = Duration::from_secs(150);
@@ -54,6 +55,9 @@ enum Step {
     Measure {
         #[command(flatten)]
         run: Run,
+        /// The engine from which this host takes pushes
+        #[arg(long)]
+        relay: Option<SocketAddr>,
         #[arg(value_name = "RANK,ADDRESS:PORT,MTU", value_parser = Peer::parse, required = true)]
         peers: Vec<Peer>,
     },
@@ -117,12 +121,14 @@ pub struct Measured {
     pub paths: BTreeMap<Rank, Option<u32>>,
     /// The next host, and whether its file showed in the shared folder.
     pub sees: Option<(Rank, bool)>,
+    /// Whether the engine before it, if there is one, took a connection.
+    pub reaches_relay: Option<bool>,
 }
 
 pub async fn probe(args: ProbeArgs) -> Result<()> {
     let answer = match args.step {
         Step::Describe(run) => serde_json::json!(describe(&run)?),
-        Step::Measure { run, peers } => serde_json::json!(measure(&run, &peers)?),
+        Step::Measure { run, relay, peers } => serde_json::json!(measure(&run, relay, &peers)?),
         Step::Respond(run) => {
             let socket = std::io::stdin().as_fd().try_clone_to_owned().map(UdpSocket::from);
             let answered = socket.and_then(|socket| path::respond(&socket, run.token, RESPONDER_PATIENCE));
@@ -208,7 +214,7 @@ fn unresolved() -> Option<Vec<String>> {
     Some(names)
 }
 
-fn measure(run: &Run, peers: &[Peer]) -> Result<Measured> {
+fn measure(run: &Run, relay: Option<SocketAddr>, peers: &[Peer]) -> Result<Measured> {
     let own = own_interface()?.mtu;
     // The file goes when its responder does, so it is looked for before any goodbye.
     let sees = peers.first().and_then(|next| {
@@ -231,5 +237,6 @@ fn measure(run: &Run, peers: &[Peer]) -> Result<Measured> {
         let threads: Vec<_> = peers.iter().map(|peer| scope.spawn(move || one(peer))).collect();
         threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<_>>()
     })?;
-    Ok(Measured { paths, sees })
+    let reaches_relay = relay.map(|relay| TcpStream::connect_timeout(&relay, RELAY_PATIENCE).is_ok());
+    Ok(Measured { paths, sees, reaches_relay })
 }

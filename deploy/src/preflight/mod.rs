@@ -74,11 +74,16 @@ async fn survey(backend: &dyn Backend, record: &Record) -> BTreeMap<Rank, Result
         Some(Peer { rank: *rank, address: SocketAddrV4::new(interface.address, *port), mtu: interface.mtu })
     };
     let ring: Vec<Peer> = described.iter().filter_map(peer).collect();
+    let hosts =
+        crate::slices::status_of(record, Duration::from_secs(10)).await.map(|status| status.hosts).unwrap_or_default();
     // A lone host probes itself, which also dismisses its responder.
     let count = ring.len().saturating_sub(1).clamp(1, MOST_PEERS);
     let measure = |(place, own): (usize, &Peer)| {
         let peers = ring.iter().cycle().skip(place + 1).take(count).map(Peer::to_string);
-        ask::<Measured>(backend, record, own.rank, arguments("measure", own.rank).into_iter().chain(peers).collect())
+        let relay = own.rank.checked_sub(1).and_then(|before| hosts.get(before as usize)?.relay);
+        let relay = relay.map(|address| format!("--relay={address}"));
+        let arguments = arguments("measure", own.rank).into_iter().chain(relay).chain(peers).collect();
+        ask::<Measured>(backend, record, own.rank, arguments)
     };
     let second: Vec<_> = ring.iter().enumerate().map(measure).collect();
     let mut measured: BTreeMap<Rank, Result<Measured, String>> =

@@ -98,6 +98,7 @@ impl Report {
         }
         report.interfaces(&hosts, require_mtu);
         report.paths(&hosts, require_mtu);
+        report.relays(&hosts);
         report.names(&hosts);
         report.volume(&hosts);
         report.versions(&hosts);
@@ -151,6 +152,21 @@ impl Report {
                     self.add("mtu", Status::Warning, ranks, format!("{mtu}, below {BEST_MTU}"), RAISE_MTU);
                 }
                 _ => self.add("mtu", Status::Ok, ranks, mtu.to_string(), ""),
+            }
+        }
+    }
+
+    fn relays(&mut self, hosts: &Hosts) {
+        let hint = "let the hosts open TCP connections to each other, on any port or on the one that you give with \
+                    `--env TPUKERNEL_RELAY_PORT=PORT`";
+        for (ranks, reaches) in
+            fold_equal(hosts.iter().filter_map(|(rank, host)| Some((*rank, host.measured.reaches_relay?))))
+        {
+            match reaches {
+                true => self.add("relay", Status::Ok, ranks, "pushes can come from the host before", hint),
+                false => {
+                    self.add("relay", Status::Warning, ranks, "can't reach the host before, so pushes are slower", hint)
+                }
             }
         }
     }
@@ -347,6 +363,7 @@ mod tests {
                 untuned: None,
             },
             measured: Measured {
+                reaches_relay: None,
                 paths: (0..count).filter(|peer| *peer != rank).map(|peer| (peer, Some(mtu))).collect(),
                 sees: Some(((rank + 1) % count, true)),
             },

@@ -31,6 +31,7 @@ pub(super) async fn wait_for_hosts(
 ) -> Result<Status> {
     let started = Instant::now();
     let (mut client, mut looked, mut told) = (None, started, None);
+    let mut was_awake = false;
     loop {
         if client.is_none() {
             match Client::connect(&record.connection_file()).await {
@@ -50,7 +51,12 @@ pub(super) async fn wait_for_hosts(
         let ready = hosts.filter(|host| matches!(host.state, HostState::Idle | HostState::Busy)).map(|host| host.rank);
         let missing = Ranks::all(record.hosts).without(&ready.collect());
         progress.step(&format!("{}/{} hosts ready", record.hosts as usize - missing.len(), record.hosts));
+        was_awake |= status.as_ref().is_some_and(|status| !status.care.is_parked);
         match status {
+            Some(status) if was_awake && status.care.is_parked => {
+                return Err(Error::new(format!("{} did not join before the idle timeout", missing.named()))
+                    .hint("the hosts that had come were given back; `tpukernel up` asks for all of them again"));
+            }
             Some(status) if missing.is_empty() => return Ok(status),
             // Wait for the others too, so that the error names all that fail.
             Some(status)

@@ -1,7 +1,7 @@
 //! What the operating system says about the worker: its memory, and how it ended.
 
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use tpukernel_base::process::{Stat, proc_file};
 
 use super::family::has_signal;
+use super::memory::cgroup_file;
 
 /// A process's resident bytes, and whether a signal has stopped it, if Linux's /proc tells.
 pub fn memory_and_frozen(pid: u32) -> Option<(u64, bool)> {
@@ -39,18 +40,7 @@ impl OomWatch {
     const RECENT: Duration = Duration::from_secs(60);
 
     pub fn new() -> Self {
-        let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let mut places = Vec::new();
-        for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
-            let (root, file) = match controllers {
-                "memory" => (Path::new("/sys/fs/cgroup/memory"), "memory.oom_control"),
-                "" => (Path::new("/sys/fs/cgroup"), "memory.events"),
-                _ => continue,
-            };
-            // A container may see its own group as the root.
-            places.extend([root.join(group).join(file), root.join(file)]);
-        }
-        let mut watch = Self { file: places.into_iter().find(|place| place.exists()), kills: None, last_kill: None };
+        let mut watch = Self { file: cgroup_file("memory.oom_control", "memory.events"), kills: None, last_kill: None };
         watch.sample(None);
         watch
     }

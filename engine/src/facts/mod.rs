@@ -4,5 +4,6 @@ pub mod activity;
 pub mod family;
 pub mod health;
 pub mod marks;
+pub mod memory;
 pub mod scratch;
 pub mod stack;

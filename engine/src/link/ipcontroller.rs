@@ -69,7 +69,7 @@ pub struct IpController {
 impl IpController {
     /// Returns when a connection is cut or silent, or the host has left. Fails if Python has died, as ipyparallel's
     /// engine would: this controller can't restart it.
-    pub async fn serve(&mut self, Joined { file, session, dealer, reply }: Joined, host: &mut Host) -> Result<()> {
+    pub async fn serve(&mut self, Joined { file, session, line, reply }: Joined, host: &mut Host) -> Result<()> {
         for name in CHANNELS.map(|(_, name)| name).into_iter().chain(["iopub", "hb_ping", "hb_pong"]) {
             file.port(name, reply.id)?;
         }
@@ -79,8 +79,7 @@ impl IpController {
             tokio::time::sleep(Duration::from_millis(200)).await;
             return Ok(());
         }
-        dealer.send(session.message("unregistration_request", None, &json!({"id": reply.id})).into_frames());
-        let _ = tokio::time::timeout(FAREWELL, dealer.close()).await;
+        line.leave_with(session.message("unregistration_request", None, &json!({"id": reply.id})), FAREWELL).await;
         match &host.supervisor().worker().life {
             Life::Dead(how) if !host.has_left() => Err(Error::new(format!("Python {how}"))),
             _ => Ok(()),

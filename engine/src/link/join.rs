@@ -12,7 +12,8 @@ use tpukernel_wire::dial::Dealer;
 use tpukernel_wire::protocol::{
     INCOMPATIBLE_VERSION, RANK_TAKEN, Registration, RegistrationReply, SILENCE, check_version,
 };
-use tpukernel_wire::{ConnectionFile, Message, Session, WireError};
+use tpukernel_wire::zmtp::Socket;
+use tpukernel_wire::{ConnectionFile, Key, Message, Session, WireError};
 
 use crate::config::{Config, Source};
 
@@ -21,10 +22,41 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// ipyparallel's controller frees a dead engine's id after 11 pings.
 const PINGS_TO_FREE_AN_ID: u32 = 13;
 
+/// The connection to the registration port.
+pub enum Line {
+    Encrypted(Box<Socket>),
+    /// To ipyparallel's controller, or to one of ours that is too old.
+    Plain(Dealer),
+}
+
+impl Line {
+    fn send(&self, message: Message) {
+        match self {
+            Self::Encrypted(socket) => socket.send(message),
+            Self::Plain(dealer) => dealer.send(message.into_frames()),
+        }
+    }
+
+    async fn receive(&mut self, key: &Key) -> Option<Result<Message, WireError>> {
+        match self {
+            Self::Encrypted(socket) => socket.receive().await.transpose(),
+            Self::Plain(dealer) => Some(key.open(dealer.recv().await?)),
+        }
+    }
+
+    /// Sends a last message to ipyparallel's controller, and closes.
+    pub async fn leave_with(self, message: Message, patience: Duration) {
+        self.send(message);
+        if let Self::Plain(dealer) = self {
+            let _ = tokio::time::timeout(patience, dealer.close()).await;
+        }
+    }
+}
+
 pub struct Joined {
     pub file: ConnectionFile,
     pub session: Session,
-    pub dealer: Dealer,
+    pub line: Line,
     pub reply: RegistrationReply,
 }
 
@@ -51,13 +83,13 @@ fn read(config: &Config) -> Result<ConnectionFile> {
 }
 
 async fn ask(config: &Config, joined: &mut Joined, request: Message) -> Result<Message> {
-    let Joined { file, dealer, .. } = joined;
-    dealer.send(request.into_frames());
+    let Joined { file, line, .. } = joined;
+    line.send(request);
     let address = format!("{}:{}", file.host, file.registration);
-    let frames = tokio::time::timeout(config.timeout, dealer.recv()).await.ok().flatten();
-    let frames = frames.ok_or_else(|| Error::new(format!("the controller at {address} did not answer")))?;
-    file.key.open(frames).map_err(|fault| match fault {
-        WireError::Signature => Error::new(format!("the controller at {address} refused the key in {}", file.origin)),
+    let reply = tokio::time::timeout(config.timeout, line.receive(&file.key)).await.ok().flatten();
+    reply.ok_or_else(|| Error::new(format!("the controller at {address} did not answer")))?.map_err(|fault| match fault
+    {
+        WireError::Signature => Socket::refusal(file),
         fault => Error::new(format!("{address} did not answer as a controller: {fault}")),
     })
 }
@@ -95,8 +127,11 @@ async fn attempt(config: &Config, registration: &Registration, earlier: Option<&
         engines: BTreeMap<String, String>,
     }
     let file = read(config)?;
-    let dealer = Dealer::connect(&file.host, file.registration, None).await?;
-    let mut joined = Joined { session: Session::new(file.key.clone()), file, dealer, reply: Default::default() };
+    let line = match file.is_encrypted {
+        true => Line::Encrypted(Box::new(Socket::connect(&file).await?)),
+        false => Line::Plain(Dealer::connect(&file.host, file.registration, None).await?),
+    };
+    let mut joined = Joined { session: Session::new(file.key.clone()), file, line, reply: Default::default() };
     if let Some(earlier) = earlier {
         let request = joined.session.message("connection_request", None, &json!({}));
         let Connection { engines } = content(&ask(config, &mut joined, request).await?)?;
@@ -108,6 +143,9 @@ async fn attempt(config: &Config, registration: &Registration, earlier: Option<&
     let reply = ask(config, &mut joined, request).await?;
     refuse_other_versions(&reply)?;
     joined.reply = content(&reply)?;
+    if joined.reply.tpukernel.is_some() && !joined.file.is_encrypted {
+        return Err(joined.file.lacks_encryption());
+    }
     Ok(joined)
 }
 
@@ -135,10 +173,9 @@ pub async fn join(config: &Config, registration: &Registration, earlier: Option<
                 None => return Ok(joined),
                 // ipyparallel's controller gives another id without a word, but a host's id is its rank.
                 Some(wanted) => {
-                    let Joined { dealer, session, reply, .. } = joined;
-                    dealer
-                        .send(session.message("unregistration_request", None, &json!({"id": reply.id})).into_frames());
-                    let _ = tokio::time::timeout(config.timeout, dealer.close()).await;
+                    let Joined { line, session, reply, .. } = joined;
+                    let leaving = session.message("unregistration_request", None, &json!({"id": reply.id}));
+                    line.leave_with(leaving, config.timeout).await;
                     let patience = Duration::from_millis(reply.hb_period).saturating_mul(PINGS_TO_FREE_AN_ID);
                     refused(format!("rank {wanted} is already taken by a live engine"), patience)?
                 }

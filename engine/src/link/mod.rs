@@ -10,7 +10,7 @@ use tpukernel_base::{ErrorKind, Rank, Result};
 use tpukernel_wire::protocol::{Registration, RegistrationReply};
 
 use self::ipcontroller::IpController;
-use self::join::Joined;
+use self::join::{Joined, Line};
 use self::own::OwnLink;
 use crate::config::{Config, Source};
 use crate::facts::marks::Marks;
@@ -32,9 +32,11 @@ pub async fn keep_connected(config: &Config, host: &mut Host) -> Result<()> {
         let place = Place { marks, rank, hosts: welcome.as_ref().and_then(|welcome| welcome.hosts) };
         links.host.welcome(place, &joined.file.key, welcome.is_none());
         links.ipcontroller_reply = welcome.is_none().then(|| joined.reply.clone());
-        match welcome {
-            Some(welcome) => links.own.serve(joined, &welcome, links.host).await,
-            None => ipcontroller.serve(joined, links.host).await?,
+        match (welcome, joined) {
+            (Some(welcome), Joined { line: Line::Encrypted(socket), session, .. }) => {
+                links.own.serve(*socket, &session, &welcome, links.host).await;
+            }
+            (_, joined) => ipcontroller.serve(joined, links.host).await?,
         }
         if links.host.has_left() {
             break;

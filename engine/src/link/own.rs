@@ -7,9 +7,9 @@ use tpukernel_base::process::{self, Process};
 use tpukernel_base::random_hex;
 use tpukernel_wire::link::{Link, Received};
 use tpukernel_wire::protocol::{self, CellId, Down, Event, HEARTBEAT, Hello, SILENCE, StepReport, Up, Welcome};
-use tpukernel_wire::{Frames, Session, WireError, to_json};
+use tpukernel_wire::zmtp::Socket;
+use tpukernel_wire::{Message, Session, WireError, to_json};
 
-use super::join::Joined;
 use crate::buffers::{Buffers, Collector};
 use crate::host::Host;
 
@@ -94,24 +94,25 @@ impl OwnLink {
     }
 
     /// Returns when the connection is cut or silent, or the host has left.
-    pub async fn serve(&mut self, joined: Joined, welcome: &Welcome, host: &mut Host) {
+    pub async fn serve(&mut self, socket: Socket, session: &Session, welcome: &Welcome, host: &mut Host) {
+        host.listen_for_others(socket.local_ip, &session.key, self.link_id != Some(welcome.link));
         self.resume(welcome);
         self.is_connected = true;
-        self.exchange(joined, host).await;
+        self.exchange(socket, session, host).await;
         self.is_connected = false;
         self.link.disconnect();
         host.obey(Down::SaveAtNotice(false), Buffers::default());
     }
 
-    async fn exchange(&mut self, Joined { mut dealer, session, .. }: Joined, host: &mut Host) {
+    async fn exchange(&mut self, mut socket: Socket, session: &Session, host: &mut Host) {
         let mut beat = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
         // Counted in beats, so that our own freeze is not taken for the controller's silence.
         let mut silence = Duration::ZERO;
         let mut leave_by = None;
         loop {
             self.spool(host);
-            while let Some(message) = self.link.poll(&session) {
-                dealer.send(message.into_frames());
+            while let Some(message) = self.link.poll(session) {
+                socket.send(message);
             }
             if host.has_left()
                 && (self.link.spooled() == 0 || Instant::now() > *leave_by.get_or_insert(Instant::now() + FAREWELL))
@@ -126,13 +127,14 @@ impl OwnLink {
                         return;
                     }
                     silence += HEARTBEAT;
-                    if let Some(message) = self.link.heartbeat(&session, to_json(&Up::Vitals(host.vitals()))) {
-                        dealer.send(message.into_frames());
+                    if let Some(message) = self.link.heartbeat(session, to_json(&Up::Vitals(host.vitals()))) {
+                        socket.send(message);
                     }
                 }
-                frames = dealer.recv() => {
-                    let Some(frames) = frames else { return };
-                    match self.receive(&session, frames, host) {
+                message = socket.receive() => {
+                    let warn = |fault: &_| log::warn!("closed the connection to the controller: {fault}");
+                    let Ok(Some(message)) = message.inspect_err(warn) else { return };
+                    match self.receive(message, host) {
                         Ok(()) => silence = Duration::ZERO,
                         Err(fault) => log::warn!("dropped a message from the controller: {fault}"),
                     }
@@ -142,9 +144,9 @@ impl OwnLink {
         }
     }
 
-    fn receive(&mut self, session: &Session, frames: Frames, host: &mut Host) -> Result<(), WireError> {
+    fn receive(&mut self, message: Message, host: &mut Host) -> Result<(), WireError> {
         let before = self.link.received();
-        match self.link.receive(session.key.open(frames)?)? {
+        match self.link.receive(message)? {
             Received::Nothing => {}
             Received::Part { buffer, bytes } => self.parts.add(buffer, &bytes),
             // Heartbeats come between the parts of an item, and say nothing.

@@ -25,6 +25,8 @@ pub enum Input {
     /// A controller has accepted this host.
     Welcomed,
     Order(Down, Buffers),
+    /// In place of `Buffers::Coming`.
+    Arrived(CellId, Buffers),
     Submit(Job),
     /// Ahead of the jobs that wait, though after the start-up code.
     SubmitNext(Job),

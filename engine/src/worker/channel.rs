@@ -83,7 +83,7 @@ impl Channel {
                 let ranges: Vec<[u64; 2]> = ranges.iter().map(|range| [range.start, range.end]).collect();
                 self.queue(SHARED, job, to_json(&ranges), Some(file.into()));
             }
-            Buffers::Lost(_) => {}
+            Buffers::Coming | Buffers::CutShort(_) | Buffers::Lost(_) => {}
         }
         self.queue(MESSAGE, job, message, None);
         self.write();

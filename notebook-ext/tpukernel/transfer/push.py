@@ -13,11 +13,9 @@ from typing import Any
 
 from ..errors import Error
 from . import arrays, pickling
-from .calls import Call, check_name, size_in_words
+from .calls import Call, check_name
 from .per_host import PerHost
 
-# The controller takes 8 GiB in one message, headers included.
-MOST_BYTES = (8 << 30) - (64 << 20)
 # To see later whether a cell has changed a value, each host hashes it. That would slow a large push down.
 LARGEST_WATCHED = 16 << 20
 
@@ -152,12 +150,6 @@ def push(call: Call, values: Mapping[str, Any], *, to_all: bool = True) -> None:
     used_globals.choose()
     if used_globals.carried:
         packer = _pack(values, used_globals.carried)
-    if packer.size > MOST_BYTES:
-        size, most = size_in_words(packer.size), size_in_words(MOST_BYTES)
-        raise Error(
-            f"nothing was pushed: {size} is more than one push holds, {most}",
-            "push it in parts, or let the hosts read it from storage",
-        )
     arguments = {
         "names": list(packer.sizes),
         "used": used_globals.used,

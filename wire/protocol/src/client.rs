@@ -75,6 +75,11 @@ pub enum Request {
         change: CareSettings,
         remembered: Option<CareSettings>,
     },
+    /// Answers `Wanted`, with one buffer. With none, the client no longer has the bytes. It gets no reply.
+    Piece {
+        cell: CellId,
+        offset: u64,
+    },
     /// Takes a cell back if it has not begun, and does nothing otherwise.
     Withdraw {
         cell: CellId,
@@ -142,6 +147,9 @@ pub struct Run {
     /// With none, the hosts' own default holds.
     #[serde(default)]
     pub guard: Option<Guard>,
+    /// The sizes of a call's buffers, if they don't come with this request but as they are `Wanted`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub streamed: Option<Vec<u64>>,
 }
 
 impl Run {
@@ -158,6 +166,7 @@ impl Run {
             in_notebook: false,
             now: false,
             guard: None,
+            streamed: None,
         }
     }
 }
@@ -317,6 +326,9 @@ pub struct HostStatus {
     pub seconds_in_cell: Option<f64>,
     pub memory_bytes: Option<u64>,
     pub python: Option<String>,
+    /// Where other hosts fetch pushes from it.
+    #[serde(default)]
+    pub relay: Option<std::net::SocketAddr>,
     pub jax: Option<Jax>,
     /// Since its Python started, if they are watched.
     #[serde(default)]
@@ -429,6 +441,15 @@ pub enum Reply {
         absent: Ranks,
     },
     Care(CareSettings),
+    /// A stretch of the streamed buffers of this client's `Run`, taken end to end. It answers no call.
+    Wanted {
+        request: String,
+        cell: CellId,
+        offset: u64,
+        length: u64,
+        /// What was wanted of that cell before, and has not been sent, no longer is.
+        anew: bool,
+    },
     /// From a widget that this client's cell opened. It answers no call.
     Comm(Comm),
 }

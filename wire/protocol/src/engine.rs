@@ -6,10 +6,11 @@
 //!
 //! From then on both sides send `tpukernel_link` messages with the metadata `{stamp, ack, seq?, part_of?}`, and the
 //! contents `Up` and `Down`. Each side keeps what it has numbered until the other acknowledges it, with at most 2 MiB
-//! in flight. Large buffers travel in parts of 128 KiB. The controller acknowledges a report only once it is logged, or
+//! in flight. Large buffers travel in parts of 128 KiB, or as [`Bulk`]. The controller acknowledges a report only once it is logged, or
 //! its loss is noted. Heartbeats come every 2 s without a number, and 7 s of silence ends the connection.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -174,6 +175,17 @@ pub struct Order {
     /// The cell since which the hosts have been out of step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub out_of_step_since: Option<CellId>,
+    /// Its buffers follow, and it runs once they have all come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bulk: Option<Bulk>,
+}
+
+/// A call's buffers, which travel as one stream from host to host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bulk {
+    /// What one host asks another for.
+    pub token: u64,
+    pub sizes: Vec<u64>,
 }
 
 /// A step of an autosave. The worker takes it on a thread, beside any cell, and answers.
@@ -227,6 +239,21 @@ pub enum Down {
     },
     Keep(Keep),
     Aside(Aside),
+    /// Where the rest of a cell's bulk comes from: the engine that listens there, or else in `Piece`s.
+    Source {
+        cell: CellId,
+        address: Option<SocketAddr>,
+    },
+    /// Its one buffer may repeat what the host has.
+    Piece {
+        cell: CellId,
+        offset: u64,
+    },
+    /// Nobody needs that bulk from this host any more, and no more of it comes. Says why, for a host that lacks some.
+    EndBulk {
+        cell: CellId,
+        why: String,
+    },
     /// Whether a preemption notice is to wait for an autosave. A new connection starts without.
     SaveAtNotice(bool),
     Comm(Comm),
@@ -262,4 +289,12 @@ pub enum Up {
     Leaving(String),
     Vitals(Vitals),
     Steps(StepReport),
+    /// Where other engines can fetch bulk from it. It says so on every connection.
+    Listening(SocketAddr),
+    /// How much of a cell's bulk it has, and the source that has just failed it, if one has.
+    Fetched {
+        cell: CellId,
+        bytes: u64,
+        failed: Option<SocketAddr>,
+    },
 }

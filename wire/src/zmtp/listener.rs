@@ -8,8 +8,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, ReadBuf};
-use tokio::net::tcp::ReadHalf;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -17,6 +16,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::admission::Budget;
 use super::codec::{self, Decoder, Item, Standing};
 use super::{Admission, Kind, Options, Peer, PeerId};
+use crate::noise::{self, HandshakeError, Opener, Purpose, Sealer};
 use crate::{Frames, Message, WireError};
 
 /// A stranger that lets more than this wait for it gets no answers to its pings.
@@ -24,6 +24,7 @@ const PONG_BACKLOG: usize = 4096;
 /// What is read at once. A stranger then lets the others have their turn.
 const READ: usize = 128 << 10;
 const STRANGER_READ: usize = 4096;
+const LATE: WireError = WireError::Zmtp("the handshake did not end in time");
 
 #[derive(Debug)]
 pub enum Event {
@@ -59,6 +60,10 @@ where
     }
 }
 
+fn is_loopback(address: std::net::SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
 struct Server<T> {
     options: Options,
     admission: Admission,
@@ -70,23 +75,10 @@ impl<T: Copy> Server<T> {
     async fn connection(self: Arc<Self>, mut socket: TcpStream, peer: Peer) {
         let _ = socket.set_nodelay(true);
         let address = socket.peer_addr();
-        let (mut reader, mut writer) = socket.split();
-        peer.send_encoded(Bytes::copy_from_slice(&codec::greeting()));
-        peer.send_encoded(codec::ready(self.options.kind.name(), &self.options.identity));
         let mut connected = false;
-        let ended = tokio::select! {
-            biased;
-            ended = peer.closed() => ended,
-            ended = peer.keep_writing(&mut writer, self.options.stall_timeout) => ended,
-            ended = self.keep_reading(&mut reader, &peer, &mut connected) => ended,
-        };
-        if let Err(fault) = ended {
+        if let Err(fault) = self.converse(&mut socket, &peer, &mut connected).await {
             let from = address.map_or("a peer".into(), |address| address.to_string());
             self.admission.warn(format_args!("closed the connection from {from}: {fault}"));
-            if let Some(notice) = self.options.wrong_key_notice.clone().filter(|_| fault == WireError::Signature) {
-                peer.send(notice);
-                let _ = timeout(Duration::from_secs(1), peer.flush(&mut writer, self.options.stall_timeout)).await;
-            }
         }
         peer.close();
         drop(socket);
@@ -96,13 +88,70 @@ impl<T: Copy> Server<T> {
         }
     }
 
+    async fn converse(&self, socket: &mut TcpStream, peer: &Peer, connected: &mut bool) -> Result<(), WireError> {
+        let keys = tokio::select! {
+            ended = peer.closed() => return ended,
+            keys = timeout(self.options.handshake_timeout, self.choose_keys(socket)) => keys.map_err(|_| LATE)?,
+        };
+        match keys {
+            Ok(Some((opener, sealer))) => {
+                let (reader, writer) = socket.split();
+                self.exchange(noise::Reader::new(reader, opener), noise::Writer::new(writer, sealer), peer, connected)
+                    .await
+            }
+            Ok(None) if self.options.is_plain_local && !socket.local_addr().is_ok_and(is_loopback) => {
+                Err(WireError::Plain)
+            }
+            Ok(None) => {
+                let (reader, writer) = socket.split();
+                self.exchange(reader, writer, peer, connected).await
+            }
+            Err(HandshakeError::Io(_)) => Ok(()),
+            Err(fault) => Err(WireError::Handshake(fault.to_string())),
+        }
+    }
+
+    /// The first byte tells an encrypted connection from a plain one.
+    async fn choose_keys(&self, socket: &mut TcpStream) -> Result<Option<(Opener, Sealer)>, HandshakeError> {
+        let Some(key) = self.options.key.as_ref().filter(|_| self.options.encrypts) else { return Ok(None) };
+        let mut first = [0];
+        match socket.peek(&mut first).await? {
+            0 => Err(HandshakeError::Io(std::io::ErrorKind::UnexpectedEof.into())),
+            _ if first[0] == noise::PREFACE[0] => {
+                Box::pin(noise::accept(socket, key, Purpose::Controller)).await.map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        mut reader: impl AsyncRead + Unpin,
+        mut writer: impl AsyncWrite + Unpin,
+        peer: &Peer,
+        connected: &mut bool,
+    ) -> Result<(), WireError> {
+        peer.greet(self.options.kind.name(), &self.options.identity);
+        let ended = tokio::select! {
+            biased;
+            ended = peer.closed() => ended,
+            ended = peer.keep_writing(&mut writer, self.options.stall_timeout) => ended,
+            ended = self.keep_reading(&mut reader, peer, connected) => ended,
+        };
+        if let Some(notice) = self.options.wrong_key_notice.clone().filter(|_| ended == Err(WireError::Signature)) {
+            peer.send(notice);
+            let _ = timeout(Duration::from_secs(1), peer.flush(&mut writer, self.options.stall_timeout)).await;
+        }
+        ended
+    }
+
     async fn emit(&self, event: Event) {
         let _ = self.events.send((self.tag, event)).await;
     }
 
     async fn keep_reading(
         &self,
-        socket: &mut ReadHalf<'_>,
+        socket: &mut (impl AsyncRead + Unpin),
         peer: &Peer,
         connected: &mut bool,
     ) -> Result<(), WireError> {
@@ -111,11 +160,7 @@ impl<T: Copy> Server<T> {
         let mut trusted = false;
         loop {
             let read = read_item(socket, &mut decoder);
-            let read = if *connected {
-                read.await
-            } else {
-                timeout_at(deadline, read).await.unwrap_or(Err(WireError::Zmtp("the handshake did not end in time")))
-            };
+            let read = if *connected { read.await } else { timeout_at(deadline, read).await.unwrap_or(Err(LATE)) };
             let Some((mut item, rest)) = read? else { return Ok(()) };
             let mut rest = &rest[..];
             loop {
@@ -170,8 +215,8 @@ impl<T: Copy> Server<T> {
 
 /// Reads once. Returns the first item that this completes and the bytes after it, or `None` once the connection has
 /// ended. All connections of a thread share one read buffer, so an idle one holds no memory.
-async fn read_item(
-    socket: &mut ReadHalf<'_>,
+pub(super) async fn read_item(
+    socket: &mut (impl AsyncRead + Unpin),
     decoder: &mut Decoder,
 ) -> Result<Option<(Option<Item>, Vec<u8>)>, WireError> {
     thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ]));
@@ -179,8 +224,12 @@ async fn read_item(
     poll_fn(|context| {
         BUFFER.with_borrow_mut(|buffer| {
             let mut buffer = ReadBuf::new(&mut buffer[..most]);
-            if ready!(Pin::new(&mut *socket).poll_read(context, &mut buffer)).is_err() || buffer.filled().is_empty() {
-                return Poll::Ready(Ok(None));
+            match ready!(Pin::new(&mut *socket).poll_read(context, &mut buffer)) {
+                Ok(()) if !buffer.filled().is_empty() => {}
+                Err(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                    return Poll::Ready(Err(WireError::Tampered));
+                }
+                _ => return Poll::Ready(Ok(None)),
             }
             let mut input = buffer.filled();
             Poll::Ready(decoder.next(&mut input).map(|item| Some((item, input.to_vec()))))

@@ -1,4 +1,4 @@
-//! A small ZMTP 3 listener for the sockets that we bind.
+//! A small ZMTP 3 listener for the sockets that we bind, and the dialling side of our own connections.
 //!
 //! The `zeromq` crate's listening side takes memory from declared lengths and lets one slow peer block the rest.
 //! This one has a task and a byte-bounded queue per connection. `tests/wire/listener.rs` lists what the crate must
@@ -10,9 +10,11 @@ mod listener;
 mod options;
 mod peer;
 mod routes;
+mod socket;
 
 pub use admission::Admission;
 pub use listener::{Event, serve};
 pub use options::{Kind, Options};
 pub use peer::{Peer, PeerId};
 pub use routes::Routes;
+pub use socket::Socket;

@@ -41,6 +41,10 @@ pub struct Options {
     pub identity: Bytes,
     /// Every message must be signed with it. With none, only small raw messages pass.
     pub key: Option<Key>,
+    /// It takes encrypted connections too, with that key.
+    pub encrypts: bool,
+    /// It takes others only at a loopback address.
+    pub is_plain_local: bool,
     /// The bytes that may wait for one peer.
     pub backlog: usize,
     pub handshake_timeout: Duration,
@@ -58,6 +62,8 @@ impl Options {
             kind,
             identity: Bytes::new(),
             key,
+            encrypts: false,
+            is_plain_local: false,
             backlog,
             handshake_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(30),

@@ -77,6 +77,7 @@ struct Shared {
     backlog: usize,
     copies: Option<Arc<Copies>>,
     filled: Notify,
+    flushed: Notify,
     closing: Notify,
 }
 
@@ -109,7 +110,8 @@ pub struct Peer {
 impl Peer {
     pub(super) fn new(id: PeerId, backlog: usize, copies: Option<&Arc<Copies>>) -> Self {
         let copies = copies.cloned().inspect(|copies| _ = copies.queues.fetch_add(1, Relaxed));
-        let shared = Shared { queue: Mutex::default(), backlog, copies, filled: Notify::new(), closing: Notify::new() };
+        let (queue, filled, flushed, closing) = Default::default();
+        let shared = Shared { queue, backlog, copies, filled, flushed, closing };
         Self { id, identity: Bytes::new(), shared: Arc::new(shared) }
     }
 
@@ -129,6 +131,11 @@ impl Peer {
                 queue.put(frame);
             }
         })
+    }
+
+    pub(super) fn greet(&self, socket_type: &str, identity: &[u8]) {
+        self.send_encoded(Bytes::copy_from_slice(&codec::greeting()));
+        self.send_encoded(codec::ready(socket_type, identity));
     }
 
     pub(super) fn send_encoded(&self, bytes: Bytes) {
@@ -152,6 +159,17 @@ impl Peer {
     /// The bytes that wait to be written.
     pub fn queued(&self) -> usize {
         self.queue().bytes
+    }
+
+    /// Waits until no more than this many do.
+    pub async fn has_at_most(&self, bytes: usize) {
+        loop {
+            let flushed = self.shared.flushed.notified();
+            if self.queued() <= bytes {
+                return;
+            }
+            flushed.await;
+        }
     }
 
     /// Ends the connection and frees its queue.
@@ -194,6 +212,14 @@ impl Peer {
                 segments.pop_front_if(|first| first.is_empty());
             }
         }
+        loop {
+            match tokio::time::timeout(stall, socket.flush()).await {
+                Ok(flushed) => break flushed?,
+                Err(stalled) if self.queued() > STALL_BACKLOG => return Err(stalled.into()),
+                Err(_) => {}
+            }
+        }
+        self.shared.flushed.notify_waiters();
         let mut queue = self.queue();
         queue.copied = queue.copied.saturating_sub(copied);
         self.shared.recount(&mut queue);

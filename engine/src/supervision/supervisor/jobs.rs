@@ -44,6 +44,7 @@ impl Supervisor {
             Down::Shutdown => self.leave(Stop::Shutdown),
             // A line for a cell that has ended, and what other parts of the host deal with.
             Down::Input { .. } | Down::Stack { .. } | Down::Relay(_) | Down::Pong => {}
+            Down::Source { .. } | Down::Piece { .. } | Down::EndBulk { .. } => {}
         }
     }
 
@@ -63,6 +64,12 @@ impl Supervisor {
                 let message = to_json(&ToWorker::Cell(order));
                 self.queue.push_back(Job { number: cell, kind: Kind::Cell, message, buffers });
             }
+        }
+    }
+
+    pub(super) fn take_buffers(&mut self, cell: CellId, buffers: Buffers) {
+        if let Some(job) = self.queue.iter_mut().find(|job| job.kind == Kind::Cell && job.number == cell) {
+            job.buffers = buffers;
         }
     }
 
@@ -111,6 +118,11 @@ impl Supervisor {
             _ if self.stage == Stage::Gone || (is_leaving && job.kind != Kind::Unanswered && !self.awaits_save()) => {
                 Outcome::Died("is shutting down".into())
             }
+            (_, Buffers::Coming) => {
+                self.queue.push_front(job);
+                return false;
+            }
+            (_, Buffers::CutShort(why)) => Outcome::Error(failure("ConnectionError", why)),
             (_, Buffers::Lost(why)) => Outcome::Error(failure("MemoryError", why)),
             _ => {
                 self.begin(job);

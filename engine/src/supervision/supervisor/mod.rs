@@ -135,6 +135,7 @@ impl Supervisor {
         match input {
             Input::Welcomed => self.welcome(),
             Input::Order(order, buffers) => self.obey(order, buffers),
+            Input::Arrived(cell, buffers) => self.take_buffers(cell, buffers),
             Input::Submit(job) => self.queue.push_back(job),
             Input::SubmitNext(job) => self.submit_next(job),
             Input::Signal(signal) => self.signal(signal),

@@ -149,6 +149,7 @@ impl World {
                 guard: None,
                 round: None,
                 out_of_step_since: None,
+                bulk: None,
             }),
             buffers,
         ));
@@ -170,6 +171,7 @@ impl World {
             guard: None,
             round: Some(1),
             out_of_step_since: None,
+            bulk: None,
         }));
         cell
     }
