@@ -38,6 +38,7 @@ lint: $(VENV)
 	$(RUN) ruff check .
 	$(RUN) mypy
 
+bench: GROUP = bench
 bench: $(VENV)
 	$(RUN) python tests/bench/main.py $(BENCH_FLAGS)
 

@@ -139,7 +139,7 @@ def _runs_in_loop(kind: str, request: Any) -> bool:
 
 def _attempt(work: Callable[[], Value], in_loop: bool) -> tuple[bytes | BaseException, Sequence[Buffer]]:
     """Returns a job's ending if it went well, else its error. Interrupts are held back afterwards."""
-    from .shell.event_loop import loop
+    from .shell.dormant_loop import loop
 
     outcome: bytes | BaseException
     leave_loop = loop.begin_cell() if in_loop else None
@@ -244,7 +244,7 @@ def _start(uuid: str, preload: bool) -> Shell:
 
 def main(stack_signal: int, uuid: str, preload: bool) -> None:
     shell = _start(uuid, preload)
-    from .shell.event_loop import loop
+    from .shell.dormant_loop import loop
 
     guard = Guard(shell.user_ns, functools.partial(_serve_inside, shell))
     after_import("jax", lambda jax: import_module(".frameworks.jax_steps", __package__).JaxSteps(jax).start(guard))

@@ -1,9 +1,10 @@
-"""tpukernel and ipyparallel, each driven from a real Jupyter kernel through its own magic."""
+"""tpukernel, ipyparallel and Monarch, each driven from a real Jupyter kernel."""
 
 import ast
 import os
 import statistics
 import time
+from pathlib import Path
 
 import meters
 from jupyter_kernel import Kernel
@@ -21,6 +22,10 @@ VIEWS = ["rc[:]", "rc.broadcast_view()", "rc.broadcast_view(is_coalescing=True)"
 
 def flood(lines):
     return f"for line in range({lines}): print('line', line, flush=True)"
+
+
+# No two hosts print the same, in anything but its last line.
+DIFFERING = f"import os\nfor _ in range({FLOOD_LINES}): print(os.urandom(12).hex(), flush=True)\nprint('the end')"
 
 
 class Notebook(Kernel):
@@ -83,23 +88,52 @@ def ipyparallel(user, hosts):
             figures = {"start": notebook.time(start, 1)}
             engines = meters.family(notebook.value("[one.pid for one in cluster.engine_set.launchers.values()]"))
             figures["host memory"] = meters.pss(engines) / hosts
+            figures["controller memory"] = meters.pss(meters.family([notebook.value("cluster.controller.pid")]))
             make_array(notebook, PUSH_BYTES)
             for view in VIEWS:
                 notebook.patiently(f"view = {view}; view.block = True; view.activate(); view.execute('import numpy');")
                 of_view = {
                     "empty": notebook.time_px("pass", 15),
-                    "push": notebook.time("view.push({'array': array})", 3),
+                    "push": notebook.time("view.push({'array': array})", 3, before="view.execute('array = None')"),
                 }
                 # A coalescing view shows no output.
                 if "coalescing" not in view:
                     of_view["print"] = notebook.time_px("print('hello')", 15, ("hello", hosts))
-                    # Its magic returns before it has shown the last lines. It is not held to them.
-                    of_view["flood"] = notebook.time_px(flood(FLOOD_LINES), 1, ("line 0", hosts))
+                    # Its magic returns before it has shown the last lines, so it can't be used here.
+                    for name, code, last in (
+                        ("flood", flood(FLOOD_LINES), "line 499"),
+                        ("differing", DIFFERING, "the end"),
+                    ):
+                        run = f"result = view.execute({code!r}, silent=False, block=False); result.get(); "
+                        run += "result.wait_for_output(); result.display_outputs()"
+                        of_view[name] = notebook.time(run, 1, (last, hosts))
                 figures |= {name: min(figure, figures.get(name, figure)) for name, figure in of_view.items()}
-            figures["controller memory"] = meters.pss(meters.family([notebook.value("cluster.controller.pid")]))
             return figures | notebook.ipyparallel_client_figures()
         finally:
             notebook.patiently("cluster.stop_cluster_sync()")
+
+
+def monarch(user, hosts):
+    with Notebook(user) as notebook:
+        here = str(Path(__file__).parent)
+        notebook.patiently(
+            f"import os, sys; sys.path.append({here!r}); os.environ['PYTHONPATH'] = {here!r}\n"
+            "import monarch.actor; from monarch_shell import Shell, px\n"
+            "monarch.configure(message_delivery_timeout='10m', host_spawn_ready_timeout='10m', "
+            "mesh_proc_spawn_max_idle='10m', actor_spawn_max_idle='10m')"
+        )
+        kernel = notebook.value("os.getpid()")
+        try:
+            start = f"procs = monarch.actor.this_host().spawn_procs(per_host={{'procs': {hosts}}}); "
+            figures = {"start": notebook.time(start + "shells = procs.spawn('shells', Shell); px(shells, 'pass')", 1)}
+            figures["host memory"] = meters.pss(meters.family([kernel]) - {kernel}) / hosts
+            figures["empty"] = notebook.time("px(shells, 'pass')", 100)
+            figures["print"] = notebook.time("px(shells, 'print(\"hello\")')", 100, ("hello", hosts))
+            make_array(notebook, PUSH_BYTES)
+            push = "shells.push.call({'array': array}).get()"
+            return figures | {"push": notebook.time(push, 3, before="px(shells, 'import numpy; array = None')")}
+        finally:
+            meters.kill(meters.family([kernel]) - {kernel})
 
 
 def ours(user, hosts):
@@ -115,6 +149,7 @@ def ours(user, hosts):
         status = user.status()
         controller, engines = [status["controller_pid"]], [host["engine_pid"] for host in status["hosts"]]
         figures["host memory"] = meters.pss(meters.family(engines)) / hosts
+        figures["controller memory"] = meters.pss(controller)
 
         everything = meters.family(controller + engines)
         before = meters.cpu_seconds(everything)
@@ -139,9 +174,9 @@ def ours(user, hosts):
         figures["empty"] = notebook.time_px("pass", 100)
         figures["print"] = notebook.time_px("print('hello')", 100, (f"{everyone} hello", 1))
         figures["flood"], flood_memory = with_peak(time_flood, FLOOD_LINES)
+        figures["differing"] = notebook.time_px(DIFFERING, 3, ("the end", 1))
         notebook.patiently("%px import numpy")
         figures["push"], push_memory = with_peak(time_push, PUSH_BYTES)
-        figures["controller memory"] = meters.pss(controller)
 
         notebook.patiently(f"import ipyparallel as ipp; rc = ipp.Client({status['connection_file']!r})")
         figures |= notebook.ipyparallel_client_figures()

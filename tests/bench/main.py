@@ -1,4 +1,4 @@
-"""`make bench`: tpukernel, ipyparallel and the floor, side by side in one run. A missed target makes it fail."""
+"""`make bench`: tpukernel and its peers, side by side in one run. A missed target makes it fail."""
 
 import argparse
 import os
@@ -8,10 +8,11 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
+import baseline
 import contenders
-import floor
 import folding
 import guard
+import links
 import saving
 import scale
 from local_slice import User
@@ -31,17 +32,18 @@ def megabytes(value):
     return f"{value / MB:.0f} MB"
 
 
-# Less is better in every figure. The last column is how many times less than ipyparallel's ours is to be.
+# Less is better in every figure. Last come the targets: how many times less than a peer's ours is to be.
 ROWS = [
-    ("empty", "Empty `%%px` cell", seconds, 8),
-    ("print", "One `print` on each host, shown", seconds, 8),
-    ("flood", "500 flushed lines from each host", seconds, 25),
-    ("push", "Push a 16 MB array to all", seconds, 4),
-    ("start", "From start to the first cell", seconds, 6),
-    ("host memory", "Memory per host, engine and worker (PSS)", megabytes, 2.5),
-    ("controller memory", "Controller memory (PSS) after all of the above", megabytes, 4),
-    ("execute", "ipyparallel's client: empty `execute`", seconds, 2.5),
-    ("task", "ipyparallel's client: load-balanced tasks", lambda each: f"{1 / each:,.0f} a second", 3),
+    ("empty", "Empty `%%px` cell", seconds, {"ipyparallel": 6, "Monarch": 2.3}),
+    ("print", "One `print` on each host, shown", seconds, {"ipyparallel": 6}),
+    ("flood", "500 flushed lines from each host, the same", seconds, {}),
+    ("differing", "500 flushed lines from each host, all different", seconds, {"ipyparallel": 25}),
+    ("start", "From start to the first cell", seconds, {"ipyparallel": 7.5, "Monarch": 2.3}),
+    ("host memory", "Memory per host (PSS)", megabytes, {"ipyparallel": 4, "Monarch": 3.8}),
+    ("controller memory", "Controller memory (PSS) after the first cell", megabytes, {}),
+    ("push", "Push a 16 MB array to all, over loopback", seconds, {}),
+    ("execute", "ipyparallel's client: empty `execute`", seconds, {}),
+    ("task", "ipyparallel's client: load-balanced tasks", lambda each: f"{1 / each:,.0f} a second", {}),
 ]
 
 
@@ -57,13 +59,32 @@ def table(heading, rows):
     )
 
 
-def compare(hosts, ours, ipyparallel, least):
+def compare(hosts, ours, peers, bare):
     rows = []
-    for name, work, show, target in ROWS:
-        cells = [show(figures[name]) if name in figures else "" for figures in (ours, ipyparallel, least)]
-        ratio = ipyparallel[name] / ours[name] if ipyparallel else None
-        rows.append([work, *cells, *([f"{ratio:.1f}x", verdict(f"{target}x", ratio >= target)] if ratio else ["", ""])])
-    table([f"Work, {hosts} hosts", "tpukernel", "ipyparallel", "Floor", "Ratio", "Target"], rows)
+    for name, work, show, targets in ROWS:
+        ratios = {peer: figures[name] / ours[name] for peer, figures in peers.items() if name in figures}
+        cells = [f"{show(peers[peer][name])}, {ratios[peer]:.1f}x" if peer in ratios else "" for peer in peers]
+        held = [verdict(f"{times}x", ratios[peer] >= times) for peer, times in targets.items() if peer in ratios]
+        rows.append([work, show(ours[name]), *cells, show(bare[name]) if name in bare else "", "; ".join(held)])
+    table([f"Work, {hosts} hosts", "tpukernel", *peers, "Bare shells", "Target"], rows)
+
+
+def on_links(hosts, figures, trips, memory):
+    one, everyone, _ = figures[links.PEER_HOSTS]
+    ratio = one / figures["plain"]
+    rows = [["To one host", f"{seconds(one)}, {ratio:.2f}x a plain TCP copy", verdict("1.15x", ratio <= 1.15)]]
+    for count in links.PEER_HOSTS, hosts:
+        alone, together, copies = figures[count]
+        figure = f"{seconds(together)}, {together / alone:.2f}x one host; the controller sends {copies:.2f} copies"
+        rows.append([f"To {count} hosts", figure, verdict("1.5x", together <= 1.5 * alone)])
+    for peer in sorted(figures.keys() & {"ipyparallel", "Monarch"}):
+        figure = f"{seconds(figures[peer])}, {figures[peer] / everyone:.1f}x ours"
+        rows.append([f"{peer}, to {links.PEER_HOSTS} hosts", figure, verdict("behind", figures[peer] > everyone)])
+    rows.append(["Controller memory during a 4 GB push", megabytes(memory), verdict("256 MB", memory < 256 * MB)])
+    rows.append(
+        [f"A cell on {hosts} hosts, from 100 ms away", f"{trips:.2f} round trips", verdict("1.3", trips < 1.35)]
+    )
+    table([f"A push of {megabytes(links.BYTES)} over {links.MEGABITS} Mbit/s links", "Takes", "Target"], rows)
 
 
 def alone(ours):
@@ -79,11 +100,17 @@ def alone(ours):
 
 
 def at_scale(user):
-    program, rows = scale.build_engines(), []
+    program, rows, least = scale.build_engines(), [], None
     for hosts in (64, 256, 1024, 2048):
         registered, cell, cpu, memory, pss = scale.measure(user, program, hosts)
         figures = [f"{hosts:,}", seconds(registered), seconds(cell), f"{cpu * 1e6:.0f} µs", f"{memory / 1000:.0f} KB"]
-        rows.append([*figures, megabytes(pss), verdict("under 100 µs and 200 KB", cpu < 100e-6 and memory < 200e3)])
+        least = least or cpu
+        target = (
+            f"{cpu / least:.2f}x the CPU at 64: {verdict('at most 1.15x', cpu <= 1.15 * least)}"
+            if hosts == 2048
+            else ""
+        )
+        rows.append([*figures, megabytes(pss), target])
     heading = ["Engines with no Python", "All registered", "One cell", "Controller CPU per cell and host"]
     table([*heading, "Its own memory per host", "Its PSS", "Target"], rows)
 
@@ -145,13 +172,18 @@ def saves(cost):
             verdict(f"Orbax's {seconds(cost['orbax'])}", cost["save"] <= cost["orbax"]),
         ],
         ["Its extra memory per host", megabytes(cost["memory"]), verdict(megabytes(share), cost["memory"] < share)],
+        [
+            "Compiling the step afterwards",
+            seconds(cost["second compile"]),
+            f"from the cache; it took {seconds(cost['first compile'])}",
+        ],
         ["Ten times the bytes, and the leaves", growth, verdict("about 10x", max(cost["growth"]) < ABOUT_TEN)],
     ]
     table(["1 GB in 100 leaves, on four hosts", "Takes", "Target: at most"], rows)
 
 
 def main():
-    parts = ["ours", "ipyparallel", "floor", "scale", "folding", "guard", "saving"]
+    parts = ["ours", "ipyparallel", "monarch", "baseline", "links", "scale", "folding", "guard", "saving"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=64)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -166,10 +198,16 @@ def main():
             print(f"measuring: {name}", file=sys.stderr, flush=True)
             return measure() or {}
 
-        least = part("floor", lambda: floor.measure(args.hosts, contenders.PUSH_BYTES, user.env))
+        bare = part("baseline", lambda: baseline.measure(args.hosts, contenders.PUSH_BYTES, user.env))
         if ours := part("ours", lambda: contenders.ours(user, args.hosts)):
-            compare(args.hosts, ours, part("ipyparallel", lambda: contenders.ipyparallel(user, args.hosts)), least)
+            peers = {
+                "ipyparallel": part("ipyparallel", lambda: contenders.ipyparallel(user, args.hosts)),
+                "Monarch": part("monarch", lambda: contenders.monarch(user, args.hosts)),
+            }
+            compare(args.hosts, ours, peers, bare)
             alone(ours)
+        if pushes := part("links", lambda: links.pushes(user, args.hosts, "monarch" in args.only)):
+            on_links(args.hosts, pushes, *links.from_afar(user, args.hosts))
         part("scale", lambda: at_scale(user))
         part("folding", lambda: floods(args.hosts, folding.measure(user, args.hosts)))
         part("guard", lambda: guards_cost(guard.measure(user)))

@@ -1,11 +1,26 @@
 """What processes cost, from Linux's /proc."""
 
+import contextlib
+import os
+import signal
 import time
 from pathlib import Path
 
 import psutil
 
 MB = 1e6
+
+
+def timed(work, *arguments, **options):
+    start = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def family(pids):

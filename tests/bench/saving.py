@@ -1,9 +1,9 @@
 """`%pxrestart --keep` and `%pxsave` with 1 GB of state on four hosts, beside a plain copy and Orbax."""
 
 import shutil
-import time
 
 import meters
+from meters import timed
 
 import tpukernel
 
@@ -22,13 +22,17 @@ with open(file := os.path.join(os.environ['TPUKERNEL_SCRATCH'], 'plain'), 'wb') 
 del plain
 np.fromfile(file, 'u1'); os.remove(file)
 """
+STEP = """\
+import time
+jax.monitoring.register_event_listener(lambda event, hits=(hits := []), **_: hits.append(event.endswith('cache_hits')))
+def loss(w):
+    for layer in range(150): w = jax.numpy.tanh(w * layer + w.mean())
+    return w.sum()
+start = time.perf_counter()
+jax.jit(jax.grad(loss)).lower(state[0]).compile()
+compiled = time.perf_counter() - start, any(hits)
+"""
 ORBAX = "with orbax.checkpoint.StandardCheckpointer() as saver: saver.save({!r}, state)"
-
-
-def timed(work, *arguments, **options):
-    start = time.perf_counter()
-    work(*arguments, **options)
-    return time.perf_counter() - start
 
 
 def measure(user):
@@ -51,7 +55,11 @@ def measure(user):
         small, (figures["save"], figures["memory"]) = save(BYTES // 10, 100)[0], save(BYTES, 100)
         figures["growth"] = figures["save"] / small, many / few
         figures["plain"] = timed(hosts.run, PLAIN, quiet=True)
+        hosts.run(STEP, quiet=True)
+        figures["first compile"] = hosts.pull("compiled", targets=0)[0]
         figures["keep"] = timed(hosts.restart, keep=True)
+        hosts.run(STEP + "assert compiled[1], 'the step was compiled again'", quiet=True)
+        figures["second compile"] = hosts.pull("compiled", targets=0)[0]
         hosts.run("import orbax.checkpoint", quiet=True)
         figures["orbax"] = timed(hosts.run, ORBAX.format(str(folder)), quiet=True)
     user("down", "--yes")

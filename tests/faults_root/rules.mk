@@ -1,4 +1,4 @@
-# Faults that only the kernel can give: a memory limit and a full disk. It needs root.
+# Faults that only the kernel can give: a memory limit, a full disk and slow links. It needs root and iproute2.
 
 .PHONY: test-faults-root
 test-faults-root: $(VENV)

@@ -1,10 +1,12 @@
 """The limits lie above real use."""
 
+import re
+from pathlib import Path
+
 from guarded import MIB, Target
-from local_slice import wait_for
 
 
-def test_a_push_of_1_gib_arrives_whole_and_the_controller_lets_go_of_it(user):
+def test_a_push_of_1_gib_arrives_whole_and_the_controller_never_holds_it(user):
     user.up(2)
     target = Target(user)
     # The length of the pattern is odd, so a part that is lost, repeated or out of place shows.
@@ -17,5 +19,6 @@ def test_a_push_of_1_gib_arrives_whole_and_the_controller_lets_go_of_it(user):
         check += "assert all(data.startswith(pattern, at) for at in range(0, len(data), len(pattern)))"
         hosts.run(check, targets=1, quiet=True)
         assert [host["state"] for host in hosts.status()["hosts"]] == ["idle", "idle"]
-    wait_for(lambda: target.memory() < 200 * MIB, "the controller to free the push")
+    status = Path(f"/proc/{target.process.pid}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 < 256 * MIB
     assert "is lost" not in target.log()

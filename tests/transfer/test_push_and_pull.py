@@ -62,10 +62,11 @@ def test_a_push_that_fails_changes_nothing(hosts):
     hosts.run("assert kept == 1 and 'new' not in globals() and 'local' not in globals()")
 
 
-def test_a_push_that_the_controller_would_not_take_is_refused(hosts):
-    untouched = np.zeros(1 << 27, np.uint8)
-    with pytest.raises(tpukernel.Error, match=r"8\.13 GiB is more than"):
-        hosts.push({"huge": [untouched.view() for _ in range(65)]})
+def test_a_push_that_no_hosts_memory_holds_is_refused_before_it_travels(hosts):
+    untouched = np.zeros(1 << 30, np.uint8)
+    with pytest.raises(tpukernel.Error, match=r"no room for the data: it takes 4\.0 TiB more, and .* are free"):
+        hosts.push({"huge": [untouched.view() for _ in range(4096)]})
+    hosts.run("assert 'huge' not in globals()")
 
 
 def test_targets(hosts):

@@ -213,7 +213,12 @@ def test_nothing_is_written_outside_the_copy(hosts, tmp_path):
     with pytest.raises(tpukernel.CellError, match=r"\[2\] .*leads through a link"):
         hosts.sync(write(project, {"data/file": ""}))
     for path in ["../escaped", f"{outside}/escaped"]:
-        manifest = {"root": "/x", "name": "x", "files": [{"path": path, "sha256": "", "executable": False}]}
+        manifest = {
+            "root": "/x",
+            "name": "x",
+            "is_partial": False,
+            "files": [{"path": path, "sha256": "", "executable": False}],
+        }
         with pytest.raises(tpukernel.CellError, match="not a path inside the folder"):
             hosts._caller(None)("sync.deliver", {}, [json.dumps(manifest).encode(), b"[0]", b""])
     assert not list(outside.iterdir())

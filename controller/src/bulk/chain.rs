@@ -25,6 +25,8 @@ struct Member {
     /// What it had when the period began, unless its source has changed since.
     mark: Option<u64>,
     source: Option<Source>,
+    /// How much the controller has put on its link by now, and had when the period began.
+    spooled: (u64, u64),
     /// Its sources that have failed, or were slow.
     setbacks: u32,
     is_straight: bool,
@@ -81,6 +83,12 @@ impl Chain {
         }
     }
 
+    pub fn note_spooled(&mut self, rank: Rank, bytes: u64) {
+        if let Some(member) = self.members.get_mut(&rank) {
+            member.spooled.0 = bytes;
+        }
+    }
+
     /// `rank` can't get on with its present source.
     pub fn note_failure(&mut self, rank: Rank) {
         self.set_back(rank, true);
@@ -89,8 +97,9 @@ impl Chain {
     /// Nobody can tell which end of a link is at fault, so first the source is blamed, and then the host itself.
     fn set_back(&mut self, rank: Rank, has_failed: bool) {
         let Some(member) = self.members.get_mut(&rank) else { return };
-        let Some(Source::Host(source)) = member.source.take() else { return };
         member.setbacks += 1;
+        let Some(Source::Host(source)) = member.source else { return self.move_to_the_end(rank) };
+        member.source = None;
         member.is_straight = has_failed && member.setbacks > 1;
         let blamed = if member.setbacks == 1 { source } else { rank };
         self.move_to_the_end(blamed);
@@ -117,8 +126,11 @@ impl Chain {
         self.best_progress = self.members.values().filter_map(progress).fold(self.best_progress, u64::max);
         let mut setbacks = Vec::new();
         for (rank, member) in self.members.iter().filter(|(_, member)| member.bytes < self.total) {
-            let source = if let Some(Source::Host(source)) = member.source { self.members.get(&source) } else { None };
-            let had_more = source.is_some_and(|source| source.mark > Some(member.bytes));
+            let had_more = match member.source {
+                Some(Source::Host(source)) => self.members.get(&source).and_then(|it| it.mark) > Some(member.bytes),
+                // If the client is what is slow, nothing waits on the link.
+                _ => !member.is_straight && member.spooled.1 > member.bytes,
+            };
             let is_slow = |progress: &u64| progress * SLOW_BY < self.best_progress.max(1);
             match progress(member).filter(is_slow).filter(|_| had_more) {
                 _ if member.is_silent => setbacks.push((*rank, None)),
@@ -129,6 +141,7 @@ impl Chain {
         }
         for member in self.members.values_mut() {
             (member.mark, member.is_silent) = (Some(member.bytes), true);
+            member.spooled.1 = member.spooled.0;
         }
         // Those that are silent go last, and among themselves keep their order.
         setbacks.sort_by_key(|(rank, has_failed)| {
@@ -225,6 +238,20 @@ mod tests {
             }
         }
         panic!("{faults:?} never ends: {chain:?}");
+    }
+
+    #[test]
+    fn the_first_host_gives_way_when_it_is_slow_and_not_when_the_client_is() {
+        for (spooled, first) in [(TOTAL, 1), (1010, 0)] {
+            let start = Instant::now();
+            let mut chain = Chain::new(&Ranks::all(2), &Ranks::default(), TOTAL, start);
+            for (period, bytes) in (0..).zip([0, 0, 1000, 1010]) {
+                (0..2).for_each(|rank| chain.note_bytes(rank, bytes));
+                chain.note_spooled(0, spooled);
+                chain.advance(start + PERIOD * period, |_| true);
+            }
+            assert_eq!(chain.source_of(1 - first), Some(first));
+        }
     }
 
     #[test]

@@ -86,6 +86,7 @@ impl Transfer {
                 *sent += piece.len() as u64;
                 scene.hosts.send(*rank, &Down::Piece { cell: self.cell, offset }, vec![piece]);
             }
+            self.chain.note_spooled(*rank, *sent);
             let is_here = scene.hosts.get(*rank).is_some_and(|host| !host.seems_lost(step.now) && !host.is_gone());
             least = least.into_iter().chain((is_here && *sent < self.total).then_some(*sent)).min();
         }

@@ -167,6 +167,3 @@ class Loop:
             interrupts.breaks_in = None
             if not channel.forked:
                 self._loop.remove_reader(channel.socket)
-
-
-loop = Loop()

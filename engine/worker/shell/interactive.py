@@ -27,7 +27,7 @@ from ..tracebacks import Failure
 from . import libraries
 from .compiler import Compiler
 from .displays import Publisher, Results, page
-from .event_loop import loop
+from .dormant_loop import loop
 from .notebook_look import Look
 
 
@@ -79,7 +79,7 @@ class Shell(InterruptSafeShell, ipython_errors.TracebackShell):
         ipython_errors.run_probes()
         leave_plain_python_alone()
         shell.loop_runner = loop
-        loop.let_others_run()
+        loop.install()
         builtins.input, sys.breakpointhook = _input, _breakpoint
         after_import("getpass", lambda module: setattr(module, "getpass", _getpass))
         shell.set_hook("show_in_pager", page)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sys
 import threading
@@ -23,16 +22,19 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
 
 
-def _main_threads_loops() -> set[asyncio.AbstractEventLoop]:
+def _main_threads_tasks() -> list[Any]:
     frames = outwards(sys._current_frames().get(threading.main_thread().ident or 0))
     owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "_run_once")
-    return {owner for owner in owners if isinstance(owner, asyncio.AbstractEventLoop)}
+    if (asyncio := sys.modules.get("asyncio")) is None:
+        return []
+    loops = {owner for owner in owners if isinstance(owner, asyncio.AbstractEventLoop)}
+    return [task for loop in loops for task in asyncio.all_tasks(loop)]
 
 
 def dump(descriptor: int) -> None:
     """From another thread, and in the form that `faulthandler` writes."""
     lines = []
-    for task in [task for loop in _main_threads_loops() for task in asyncio.all_tasks(loop)][:MOST_TASKS]:
+    for task in _main_threads_tasks()[:MOST_TASKS]:
         frames = [(frame.f_code, frame.f_lineno) for frame in _awaiting(task.get_coro())]
         places = [f'  File "{code.co_filename}", line {line} in {code.co_name}' for code, line in frames]
         lines += [HEADING, *reversed(places)]

@@ -27,7 +27,8 @@ impl Sealer {
         for record in plain.chunks(LONGEST_SENT) {
             out.extend(((record.len() + TAG) as u16).to_be_bytes());
             let start = out.len();
-            out.resize(start + record.len() + TAG, 0);
+            out.extend_from_slice(record);
+            out.extend([0; TAG]);
             self.keys.write_message(self.nonce, record, &mut out[start..]).map_err(|_| WireError::Tampered)?;
             self.nonce += 1;
         }
@@ -76,7 +77,7 @@ impl Opener {
 
     fn open_one(&mut self, record: &[u8], out: &mut Vec<u8>) -> Result<(), WireError> {
         let (sealed, start) = (&record[LENGTH..], out.len());
-        out.resize(start + sealed.len(), 0);
+        out.extend_from_slice(sealed);
         let opened = (sealed.len() > TAG).then(|| self.keys.read_message(self.nonce, sealed, &mut out[start..]).ok());
         let length = opened.flatten();
         out.truncate(start + length.unwrap_or(0));

@@ -21,6 +21,9 @@ const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
+/// The signature and the major version.
+pub const GREETING_START: usize = 11;
+
 /// Version 3.0, the NULL mechanism.
 pub fn greeting() -> [u8; 64] {
     let mut greeting = [0; 64];
@@ -125,6 +128,10 @@ impl Decoder {
 
     pub fn standing(&self) -> &Standing {
         &self.standing
+    }
+
+    pub fn is_greeted(&self) -> bool {
+        !matches!(self.state, State::Greeting)
     }
 
     /// The bytes held for an unfinished message.

@@ -131,7 +131,7 @@ impl<T: Copy> Server<T> {
         peer: &Peer,
         connected: &mut bool,
     ) -> Result<(), WireError> {
-        peer.greet(self.options.kind.name(), &self.options.identity);
+        peer.begin_greeting();
         let ended = tokio::select! {
             biased;
             ended = peer.closed() => ended,
@@ -157,11 +157,16 @@ impl<T: Copy> Server<T> {
     ) -> Result<(), WireError> {
         let mut decoder = Decoder::new(self.options.key.clone(), self.options.kind == Kind::Sub);
         let deadline = Instant::now() + self.options.handshake_timeout;
-        let mut trusted = false;
+        let (mut trusted, mut has_greeted) = (false, false);
         loop {
             let read = read_item(socket, &mut decoder);
             let read = if *connected { read.await } else { timeout_at(deadline, read).await.unwrap_or(Err(LATE)) };
             let Some((mut item, rest)) = read? else { return Ok(()) };
+            // libzmq hangs up on seeing another mechanism, so it must name its own first, for the log to say why.
+            if !has_greeted && decoder.is_greeted() {
+                peer.end_greeting(self.options.kind.name(), &self.options.identity);
+                has_greeted = true;
+            }
             let mut rest = &rest[..];
             loop {
                 trusted = trusted || self.account(peer, &decoder)?;

@@ -133,8 +133,13 @@ impl Peer {
         })
     }
 
-    pub(super) fn greet(&self, socket_type: &str, identity: &[u8]) {
-        self.send_encoded(Bytes::copy_from_slice(&codec::greeting()));
+    /// Up to the major version, after which a peer sends the whole of its own.
+    pub(super) fn begin_greeting(&self) {
+        self.send_encoded(Bytes::copy_from_slice(&codec::greeting()[..codec::GREETING_START]));
+    }
+
+    pub(super) fn end_greeting(&self, socket_type: &str, identity: &[u8]) {
+        self.send_encoded(Bytes::copy_from_slice(&codec::greeting()[codec::GREETING_START..]));
         self.send_encoded(codec::ready(socket_type, identity));
     }
 

@@ -62,7 +62,8 @@ impl Socket {
             None => (Box::new(reader), Box::new(writer)),
         };
         let peer = Peer::new(PeerId(0), usize::MAX, None);
-        peer.greet("DEALER", b"");
+        peer.begin_greeting();
+        peer.end_greeting("DEALER", b"");
         let writing = peer.clone();
         let writer = tokio::spawn(async move { drop(writing.keep_writing(&mut writer, STALL).await) });
         let decoder = Decoder::new(Some(file.key.clone()), false);

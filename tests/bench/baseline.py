@@ -1,13 +1,13 @@
-"""The least that the work can cost: bare IPython shells behind socket pairs, and plain copies over loopback."""
+"""A baseline: bare IPython shells behind socket pairs, and plain copies over loopback."""
 
 import socket
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import meters
+from meters import timed
 
 SHELL = """
 import socket, sys
@@ -25,12 +25,6 @@ while order := link.recv(64):
             assert source.recv_into(room, size, socket.MSG_WAITALL) == size
     link.send(b".")
 """
-
-
-def timed(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def measure(hosts, push_bytes, env):

@@ -1,0 +1,154 @@
+"""Pushes between machines that have links of their own, and what can be seen on those links."""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from local_slice import User, wait_for
+from process_faults import frozen
+from shaped_network import CONTROLLER, SWITCH, Network, slice_on
+
+import tpukernel
+
+HOSTS, MEGABITS = 5, 80
+DATA = random.Random(0).randbytes(16_000_000)
+CHECK = f"assert __import__('hashlib').sha256(data).hexdigest() == {hashlib.sha256(DATA).hexdigest()!r}"
+ALL_PROTOCOLS = socket.htons(3)
+
+
+class Bench:
+    def __init__(self, network, hosts, files):
+        self.network, self.hosts, self.files = network, hosts, files
+        hosts.run("data = 'old'", quiet=True)
+        self._before = {machine: network.traffic(machine) for machine in (CONTROLLER, *range(HOSTS))}
+
+    def copies(self, machine):
+        """How many it has received and sent."""
+        counts = zip(self.network.traffic(machine), self._before[machine], strict=True)
+        return [(now - before) / len(DATA) for now, before in counts]
+
+    def pids(self, rank):
+        host = self.hosts.status()["hosts"][rank]
+        return host["engine_pid"], host["worker_pid"]
+
+    @contextlib.contextmanager
+    def pushing(self):
+        """Enters once the last host has a part of it."""
+        with ThreadPoolExecutor(1) as pool:
+            push = pool.submit(self.hosts.push, {"data": DATA})
+            wait_for(lambda: self.copies(HOSTS - 1)[0] > 0.2, "a part of the push")
+            yield push
+
+    def block(self, rank, *others):
+        self.network.run(rank, "ip", *(f"route add blackhole {self.network.address(other)}" for other in others))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    with User(tmp_path) as user, Network(HOSTS, MEGABITS) as network:
+        with slice_on(network, user, "--plain-on-loopback") as (hosts, files):
+            yield Bench(network, hosts, files)
+
+
+def test_the_controller_sends_one_copy_and_each_host_gets_one_and_nothing_is_readable_on_the_way(bench):
+    packets, done = [], threading.Event()
+    with bench.network.inside(SWITCH), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, ALL_PROTOCOLS) as tap:
+        tap.settimeout(0.05)
+
+        def listen():
+            while not done.is_set():
+                with contextlib.suppress(TimeoutError):
+                    packets.append(tap.recv(1 << 17))
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(listen)
+            try:
+                bench.hosts.push({"data": DATA, "words": b"a secret of the data " * 20_000})
+                assert "A SECRET" in bench.hosts.run(f"{CHECK}\nprint('a secret of the code'.upper())").text
+                assert bench.hosts.pull("words", targets=2).startswith(b"a secret")
+            finally:
+                done.set()
+    assert 1 < bench.copies(CONTROLLER)[1] < 1.25 and all(1 < bench.copies(rank)[0] < 1.25 for rank in range(HOSTS))
+    seen = b"".join(packets)
+    assert len(seen) > len(DATA) and b"tpukern1" in seen
+    assert not [text for text in (b"a secret", b"A SECRET", b"<IDS|MSG>", b"msg_type") if text in seen]
+
+
+def test_plain_text_is_taken_only_on_the_controllers_loopback(bench):
+    fields = json.loads(bench.files["engine"].read_text())
+    address, greeting = bench.network.address(CONTROLLER), b"\xff" + bytes(8) + b"\x7f"
+
+    def answer(host, port):
+        with socket.create_connection((host, port), timeout=30) as peer, contextlib.suppress(ConnectionResetError):
+            peer.sendall(greeting)
+            return peer.recv(1)
+
+    assert answer("127.0.0.1", fields["registration"]) == answer("127.0.0.1", fields["mux"]) == b"\xff"
+    with bench.network.inside(0):
+        assert not answer(address, fields["registration"])
+        for port in "mux", "control", "iopub", "hb_ping":
+            with pytest.raises(ConnectionRefusedError):
+                answer(address, fields[port])
+
+
+def test_a_host_that_dies_is_passed_by_and_named(bench):
+    with bench.pushing() as push:
+        os.kill(bench.pids(1)[0], signal.SIGKILL)
+    with pytest.raises(tpukernel.CellError, match=r"\[1\]"):
+        push.result()
+    bench.hosts.run(CHECK, targets="0,2-4", quiet=True)
+    assert bench.copies(CONTROLLER)[1] < 1.5 and bench.copies(HOSTS - 1)[0] < 1.25
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_frozen_host_holds_no_other_up_and_goes_on_from_where_it_was(bench, rank):
+    pids = bench.pids(rank)
+    with bench.pushing() as push, frozen(*pids):
+        wait_for(lambda: bench.copies(HOSTS - 1)[0] > 1, "the last host to have it all")
+    push.result()
+    bench.hosts.run(CHECK, quiet=True)
+    assert bench.copies(HOSTS - 1)[0] < 1.25
+
+
+def test_a_slow_host_holds_no_other_up_and_the_user_sees_how_far_it_is(bench, capsys):
+    with bench.pushing() as push:
+        bench.network.shape(1, 1)
+        wait_for(lambda: bench.copies(HOSTS - 1)[0] > 1, "the last host to have it all")
+        assert bench.copies(1)[0] < 0.9
+        bench.network.shape(1, MEGABITS)
+    push.result()
+    bench.hosts.run(CHECK, quiet=True)
+    shown = "".join(capsys.readouterr())
+    assert "MiB of 15 MiB, " in shown and "/s, " in shown and " left" in shown, shown
+
+
+def test_hosts_that_reach_no_other_get_it_from_the_controller(bench, capsys):
+    for rank in range(HOSTS):
+        bench.block(rank, *(other for other in range(HOSTS) if other != rank))
+    bench.hosts.push({"data": DATA})
+    bench.hosts.run(CHECK, quiet=True)
+    assert "the controller sends each a copy" in "".join(capsys.readouterr())
+
+
+def test_one_broken_path_costs_the_controller_no_second_copy(bench):
+    bench.block(2, 3)
+    bench.hosts.push({"data": DATA})
+    bench.hosts.run(CHECK, quiet=True)
+    assert bench.copies(CONTROLLER)[1] < 1.25
+
+
+def test_an_interrupted_push_changes_nothing(bench):
+    with bench.pushing() as push:
+        bench.network.shape(CONTROLLER, 8)
+        bench.hosts.interrupt(bench.hosts.status()["hosts"][0]["cell"])
+    with pytest.raises(tpukernel.CellError):
+        push.result()
+    bench.hosts.run("assert data == 'old'", quiet=True)
+    assert bench.copies(CONTROLLER)[1] < 1
