@@ -21,7 +21,7 @@ test-rust:
 # The tests wait about as long as they compute, so three files at once keep two cores busy.
 JOBS ?= 3
 # The other folders of tests/ need root or more tools, and have rules of their own.
-SUITES = core compatibility worker steps faults guards notebook parity transfer ipyparallel_compat cloud
+SUITES = core compatibility worker steps faults guards notebook parity transfer looks ipyparallel_compat cloud
 test-python: $(VENV) $(VENV)/ipywidgets-7
 	$(RUN) python -m pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_FLAGS) $(wildcard $(addprefix tests/,$(SUITES)))
 

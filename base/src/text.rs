@@ -28,6 +28,16 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Text that stays text in HTML and SVG.
+pub fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}
+
+/// One character, as high as a share from 0 to 1.
+pub fn bar(share: f64) -> char {
+    ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((share * 8.0) as usize).min(7)]
+}
+
 pub fn last_lines(text: &str, lines: usize) -> &str {
     let text = text.trim_end();
     text.rmatch_indices('\n').nth(lines.saturating_sub(1)).map_or(text, |(at, _)| &text[at + 1..])

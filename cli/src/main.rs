@@ -82,6 +82,15 @@ enum Command {
     /// Copy a folder's changed files to every host, put it on the path, and reload the changed modules
     #[command(after_help = "Example:\n  tpukernel sync ~/project/mylib")]
     Sync(magic::Args<magics::SyncFolder>),
+    /// Bring files or folders from the hosts, each host's into DIR/RANK
+    #[command(after_help = "Example:\n  tpukernel fetch '/tmp/tpu_logs/*.INFO' --to logs")]
+    Fetch(magic::Args<magics::Fetch>),
+    /// List what holds device memory, largest first
+    #[command(after_help = "Example:\n  tpukernel mem --now")]
+    Mem(magic::Args<magics::Mem>),
+    /// Trace all hosts while a cell runs, and name the host that the others wait for
+    #[command(after_help = "Example:\n  tpukernel profile --seconds 5")]
+    Profile(magic::Args<magics::Profile>),
     /// Check the hosts' network, volume, versions and chips
     Preflight(hosts::PreflightArgs),
     /// Open a shell on every host, in tmux
@@ -145,6 +154,9 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Save(args) => magic::run(args, terminal::print).await,
         Command::Restore(args) => magic::run(args, terminal::print).await,
         Command::Sync(args) => magic::run(args, terminal::print).await,
+        Command::Fetch(args) => magic::run(args, terminal::print).await,
+        Command::Mem(args) => magic::run(args, terminal::print).await,
+        Command::Profile(args) => magic::run(args, terminal::print).await,
         Command::Preflight(args) => hosts::preflight(args).await,
         Command::Shell(OnSlice { own, which }) => {
             let Slice { record, backend } = which.find().await?;

@@ -16,6 +16,7 @@ use tpukernel_wire::protocol::{CellId, Cursor, Ending, Reply, Request, Run, Task
 use crate::client::{Call, unexpected};
 use crate::front_end::{Answer, CellEvent, InNotebook, Outcome, Stop, Surface};
 use crate::invocation::Invocation;
+use crate::plot::Plot;
 use crate::session::{Link, OnLeaving};
 use crate::settings::Settings;
 use crate::socket::Buffers;
@@ -92,6 +93,7 @@ fn new_cell(invocation: &Invocation, task: Task, settings: &Settings) -> Request
         in_notebook: surface != Surface::Terminal,
         now: settings.now,
         guard: settings.guard,
+        plot: settings.plot.clone(),
         ..Run::new(task, settings.targets.clone(), settings.view(surface))
     })
 }
@@ -120,6 +122,11 @@ struct Reader {
     started: Option<OnLeaving>,
     is_verbose: bool,
     is_shown: Rc<Cell<bool>>,
+    plot: Option<Rc<Plot>>,
+    /// A chart is drawn while the cell runs, and not only at its end.
+    is_live: bool,
+    /// Nobody waits for the cell, and its chart is shown all the same.
+    shows_only_plot: bool,
 }
 
 impl Reader {
@@ -129,7 +136,7 @@ impl Reader {
             Err(error) => return self.tell(News::Failed(error)),
         };
         drop(unconfirmed);
-        let ended = self.until_the_end(cell).await;
+        let ended = self.plotting_until_the_end(cell).await;
         if self.started.is_some() {
             self.link.unfinished.borrow_mut().remove(&cell);
         }
@@ -155,9 +162,9 @@ impl Reader {
     }
 
     async fn acceptance(&mut self, in_notebook: InNotebook) -> Result<CellId> {
-        let (cell, targets) = loop {
+        let (cell, targets, has_plot) = loop {
             match self.call.next().await?.0 {
-                Reply::Accepted { cell, targets, .. } => break (cell, targets),
+                Reply::Accepted { cell, targets, has_plot, .. } => break (cell, targets, has_plot),
                 // The client's own notice of a cut.
                 Reply::Outputs { outputs, .. } => {
                     outputs.into_iter().for_each(|output| self.invocation.front_end.show(output))
@@ -165,6 +172,7 @@ impl Reader {
                 _ => return Err(unexpected()),
             }
         };
+        self.plot = has_plot.then(|| Rc::new(Plot::new(self.link.found.client.clone(), cell, targets.clone())));
         self.link.unfinished.borrow_mut().extend(self.started.map(|on_leaving| (cell, on_leaving)));
         let is_own = self.link.unfinished.borrow().contains_key(&cell);
         if self.is_verbose {
@@ -182,6 +190,25 @@ impl Reader {
         Ok(cell)
     }
 
+    async fn plotting_until_the_end(&mut self, cell: CellId) -> Result<(Ending, Frames)> {
+        let Some(plot) = self.plot.clone() else { return self.until_the_end(cell).await };
+        let (front_end, is_shown) = (self.invocation.front_end.clone(), self.is_shown.clone());
+        let (is_live, is_always_shown) = (self.is_live, self.shows_only_plot);
+        let show = |output| {
+            front_end.hear(CellEvent::Outputs {
+                cell,
+                outputs: vec![output],
+                shown: is_always_shown || is_shown.get(),
+            });
+        };
+        let ended = tokio::select! {
+            ended = self.until_the_end(cell) => ended?,
+            never = plot.keep_drawing(show), if is_live => match never {},
+        };
+        plot.draw(true).await.into_iter().for_each(show);
+        Ok(ended)
+    }
+
     async fn until_the_end(&mut self, cell: CellId) -> Result<(Ending, Frames)> {
         loop {
             let (reply, buffers) = self.call.next().await?;
@@ -189,6 +216,7 @@ impl Reader {
             self.invocation.session.widgets.catch_up().await;
             match reply {
                 Reply::Outputs { outputs, .. } if !outputs.is_empty() => {
+                    self.plot.iter().filter(|_| !self.shows_only_plot).for_each(|plot| plot.note(&outputs));
                     self.invocation.front_end.hear(CellEvent::Outputs { cell, outputs, shown: self.is_shown.get() });
                 }
                 Reply::Input { prompt, password, .. } => self.tell(News::Prompt { prompt, password }),
@@ -242,6 +270,9 @@ impl<'a> Follower<'a> {
             news: sender,
             is_verbose: settings.verbose,
             is_shown: is_shown.clone(),
+            plot: None,
+            is_live: settings.stream && invocation.front_end.surface() != Surface::Terminal,
+            shows_only_plot: !settings.block,
         };
         spawn_local(reader.run(in_notebook, unconfirmed));
         Ok(Self { invocation, link, signal: &settings.signal, news, is_shown, has_ended: false })

@@ -26,6 +26,9 @@ pub struct Settings {
     /// Run at the running cell's next boundary. Only a cell's own flag sets it.
     #[serde(default)]
     pub now: bool,
+    /// The variables to draw. Only a cell's own flag sets them.
+    #[serde(skip)]
+    pub plot: Vec<String>,
 }
 
 impl Default for Settings {
@@ -42,6 +45,7 @@ impl Default for Settings {
             exact: false,
             guard: None,
             now: false,
+            plot: Vec::new(),
         }
     }
 }

@@ -7,6 +7,7 @@
 //! `status`, `ipyparallel`. `controller` passes what happens in one to the others, and [`serve`] does the I/O.
 
 mod cells;
+mod chips;
 mod clients;
 mod collectives;
 mod controller;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use tpukernel_base::{Rank, Ranks, fold_equal};
 use tpukernel_steps::Launches;
-use tpukernel_wire::protocol::{CellId, Down, HostState, Json, Launch, Query};
+use tpukernel_wire::protocol::{CellId, Down, HostState, Json, Launch, Query, Reply, Value};
+use tpukernel_wire::to_json;
 
 use crate::clients::Caller;
 use crate::guard::Guard;
@@ -20,6 +21,8 @@ const STATUS_PATIENCE: Duration = Duration::from_millis(100);
 pub enum Kind {
     Stacks(Ranks),
     Query,
+    /// With how long its targets may take.
+    Peek(Ranks, Duration),
     Restart,
     /// With the last cell before it.
     Keep(CellId),
@@ -42,6 +45,18 @@ pub struct Questions {
 
 fn ours_in<'a>(hosts: &'a Hosts, targets: &'a Ranks, states: &'a [HostState]) -> impl Iterator<Item = Rank> + 'a {
     targets.iter().filter(|rank| hosts.get(*rank).is_some_and(|host| host.is_ours() && states.contains(&host.state())))
+}
+
+/// A host that was only just cut off will get the question when it is back.
+fn can_answer_peek(hosts: &Hosts, rank: Rank, now: Instant) -> bool {
+    let is_alive = hosts.get(rank).is_some_and(|host| host.is_ours() && !host.is_starting());
+    is_alive && !matches!(hosts.fitness(rank, now), Fitness::Unfit(unfit) if !matches!(unfit, Unfit::Stuck(_)))
+}
+
+pub fn fold_peeks(targets: &Ranks, answers: BTreeMap<Rank, Json>) -> Reply {
+    let silent = targets.without(&answers.keys().copied().collect());
+    let values = fold_equal(answers).into_iter().map(|(ranks, value)| Value { ranks, value, buffers: 0 });
+    Reply::Peeked { values: values.collect(), silent }
 }
 
 impl Questions {
@@ -76,6 +91,21 @@ impl Questions {
         }
     }
 
+    pub fn peek(
+        &mut self,
+        hosts: &mut Hosts,
+        caller: Caller,
+        targets: Ranks,
+        query: Query,
+        seconds: u32,
+        now: Instant,
+    ) {
+        let awaited: BTreeSet<Rank> = targets.iter().filter(|rank| can_answer_peek(hosts, *rank, now)).collect();
+        let kind = Kind::Peek(targets, Duration::from_secs(seconds.into()));
+        let order = to_json(&Down::Peek { question: self.open(caller, kind, awaited.clone(), now), query });
+        awaited.into_iter().for_each(|rank| hosts.send_encoded(rank, order.clone(), Vec::new()));
+    }
+
     /// Says whether that was the last answer that its question waited for.
     pub fn take_answer(&mut self, number: u64, rank: Rank, answer: Option<Json>) -> bool {
         let Some(question) = self.open.get_mut(&number) else { return false };
@@ -90,6 +120,9 @@ impl Questions {
         let are_starting = || hosts.iter().any(|(_, host)| host.fitness(now) == Fitness::Wait);
         let is_due = |Question { kind, awaited, since, .. }: &Question| match kind {
             Kind::Stacks(_) | Kind::Query => awaited.is_empty() || now >= *since + HOSTS_PATIENCE,
+            Kind::Peek(_, patience) => {
+                now >= *since + *patience || !awaited.iter().any(|rank| can_answer_peek(hosts, *rank, now))
+            }
             Kind::Restart => !(awaits_init(*since) || are_starting()) || now >= *since + START_GRACE,
             Kind::Keep(_) => {
                 awaited.is_empty() || awaited.iter().any(|rank| keeping::obstacle(hosts, *rank, now).is_some())

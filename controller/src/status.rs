@@ -9,6 +9,7 @@ use tpukernel_fold::html::{escape, pre};
 use tpukernel_steps::Launches;
 use tpukernel_wire::protocol::{HostState, HostStatus, Status};
 
+use crate::chips;
 use crate::guard::Guard;
 use crate::hosts::{Host, Hosts, Unfit};
 
@@ -46,6 +47,7 @@ fn host_status(rank: Rank, host: Option<&Host>, launches: Option<Launches>, now:
         launches_per_second: launches.map(|launches| launches.per_second),
         switched_off: vitals.switched_off,
         versions: vitals.versions,
+        chips: if state == HostState::Lost { Vec::new() } else { vitals.chips },
     }
 }
 
@@ -122,7 +124,7 @@ pub fn table(status: &Status) -> String {
         }
     }
     let remarks: String = remarks(status).iter().map(|remark| format!("{remark}\n")).collect();
-    format!("{}\n{}{remarks}", headline(status), text::table(&rows))
+    format!("{}\n{}{}{remarks}", headline(status), text::table(&rows), chips::table(&status.hosts))
 }
 
 /// A tile for each host. The colours are translucent, so that they suit light and dark themes.
@@ -143,13 +145,14 @@ pub(crate) fn grid(status: &Status) -> String {
         format!(
             "<div title=\"{}\" style=\"display:inline-block;vertical-align:top;min-width:7em;margin:2px;padding:3px 6px;\
              font-size:85%;line-height:1.4;background-color:rgba({colour},0.15);border-left:3px solid rgb({colour})\">\
-             <b>{}</b> {}{facts}</div>",
+             <b>{}</b> {}{facts}{}</div>",
             escape(host.hostname.as_deref().unwrap_or_default()),
             host.rank,
-            host.state.name()
+            host.state.name(),
+            chips::bars(&host.chips)
         )
     };
-    let remarks: String = remarks(status).iter().map(|remark| pre(remark)).collect();
+    let remarks: String = chips::summary(&status.hosts).iter().chain(&remarks(status)).map(|line| pre(line)).collect();
     format!(
         "<div><b>{}</b></div><div>{}</div>{remarks}",
         escape(&headline(status)),

@@ -122,7 +122,8 @@ impl Viewers {
     /// Starts showing a cell that is in memory.
     pub fn add(&mut self, step: &mut Step, scene: &mut Scene, id: CellId, follower: Follower) {
         let (Some(cell), Follower { caller, view, mut cursor }) = (scene.cells.get(id), follower) else { return };
-        let accepted = Reply::Accepted { cell: id, targets: cell.targets().clone(), owner: cell.submission.owner() };
+        let (owner, has_plot) = (cell.submission.owner(), !cell.submission.plot.is_empty());
+        let accepted = Reply::Accepted { cell: id, targets: cell.targets().clone(), owner, has_plot };
         scene.clients.reply(step, caller, &accepted, Vec::new());
         if let Some((prompt, password)) = cell.prompt.clone() {
             scene.clients.reply(step, caller, &Reply::Input { cell: id, prompt, password }, Vec::new());

@@ -54,6 +54,7 @@ fn running_cell(folder: &Path) -> Writer {
         input: false,
         init: false,
         in_notebook: false,
+        plot: Vec::new(),
         now: false,
         guard: None,
     };

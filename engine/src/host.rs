@@ -17,6 +17,7 @@ use tpukernel_wire::{Frames, Key, Message, WireError, to_json};
 use crate::buffers::Buffers;
 use crate::config::{Config, Startup};
 use crate::facts::activity::ActivityFile;
+use crate::facts::chips::ChipWatch;
 use crate::facts::family::{self, Relative};
 use crate::facts::health::{self, OomWatch};
 use crate::facts::marks::Marks;
@@ -58,6 +59,7 @@ pub struct Host {
     wakes: u32,
     nap_until: Option<Instant>,
     oom: OomWatch,
+    chips: ChipWatch,
     /// A read-only disk has none.
     scratch: Option<Scratch>,
     activity: Option<ActivityFile>,
@@ -96,6 +98,7 @@ impl Host {
             wakes: 0,
             nap_until: None,
             oom: OomWatch::new(),
+            chips: ChipWatch::start(),
             scratch,
             activity: ActivityFile::open(),
             sigterm,
@@ -294,7 +297,7 @@ impl Host {
         };
         self.oom.sample(Some(pid));
         let (memory, frozen) = health::memory_and_frozen(pid).unzip();
-        Vitals { memory, frozen: frozen == Some(true), ..vitals }
+        Vitals { memory, frozen: frozen == Some(true), chips: self.chips.latest(), ..vitals }
     }
 
     fn end_predecessor(&mut self) {

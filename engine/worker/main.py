@@ -50,6 +50,7 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
     if kind == "comm" and "comm" not in sys.modules:  # This host has no widgets.
         return NOTHING
     in_notebook = kind == "comm" or (kind == "cell" and request["in_notebook"])
+    plotted = request.get("plot") if kind == "cell" else None
     if kind == "cell":
         ((kind, request),) = request["task"].items()
     if kind not in ("call", "query"):
@@ -58,6 +59,7 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
         facts.may_have_changed = True
     # No interrupt falls into loading the module.
     module = None if kind == "code" else import_module(RUNNERS[kind], __package__)
+    plot = import_module(".looks.plot", __package__) if plotted else None
     fresh_imports.begin_job()
     user_site.look_again()
     begin()
@@ -66,7 +68,11 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
         return value or NOTHING
     # Hosts that ran different cells before must still give equal tracebacks.
     shell.execution_count, shell.swallowed = job.number, None
-    shell.run_or_raise(request)
+    if plot is None:
+        shell.run_or_raise(request)
+    else:
+        with plot.recording(shell, job.number, plotted):
+            shell.run_or_raise(request)
     if shell.swallowed is not None:
         from .shell import Failed
 
@@ -258,6 +264,8 @@ def main(stack_signal: int, uuid: str, preload: bool) -> None:
             import_module(".shell.task_stacks", __package__).dump(dumps_writer)
         elif order == "keep":
             import_module(".saves.keep", __package__).start(shell, **detail)
+        elif order == "peek":
+            import_module(".looks.peeks", __package__).start(**detail)
         else:
             guard.obey(order, detail)
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import screens
 from .errors import parse_ranks
 from .session import Session
 from .transfer.calls import Answer, Call
+from .transfer.push import push
+from .transfer.scatter import scatter
 
 # The calls in which every host gives a value.
-ANSWERED = ("push.lacking", "pull.offer", "pull.fetch")
+ANSWERED = ("push.lacking", "pull.offer", "pull.fetch", "scatter.plan")
 
 
-def caller(session: Session, targets: str | None) -> Call:
+def caller(session: Session, targets: str | None, now: bool = False) -> Call:
     def call(
         name: str,
         arguments: dict[str, Any],
@@ -29,6 +32,7 @@ def caller(session: Session, targets: str | None) -> Call:
             "targets": targets,
             "sizes": [view.nbytes for view in views],
             "is_answered": name in ANSWERED,
+            "now": now,
         }
         result = session.run({"call": work}, None if quiet else screens.here(), upload=views)
         targets, received = result.body["targets"], iter(result.buffers)
@@ -38,3 +42,10 @@ def caller(session: Session, targets: str | None) -> Call:
         ]
 
     return call
+
+
+def send(session: Session, values: Mapping[str, Any], targets: str | None, sharding: str | None) -> None:
+    if sharding is None:
+        push(caller(session, targets), values, to_all=targets is None)
+    else:
+        scatter(functools.partial(caller, session), targets, values, sharding)

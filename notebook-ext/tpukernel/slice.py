@@ -11,11 +11,10 @@ from . import methods, screens
 from .cell import Cell
 from .errors import Error
 from .methods import Targets, targets_as_text
-from .remote_calls import caller
+from .remote_calls import caller, send
 from .session import Session
 from .transfer.calls import Call
 from .transfer.pull import pull
-from .transfer.push import push
 
 
 class Slice:
@@ -51,20 +50,28 @@ class Slice:
         assert cell is not None
         return cell
 
-    def _caller(self, targets: Targets) -> Call:
-        return caller(self._session, targets_as_text(targets))
+    def _caller(self, targets: Targets, now: bool = False) -> Call:
+        return caller(self._session, targets_as_text(targets), now)
 
-    def push(self, values: Mapping[str, Any], targets: Targets = None) -> None:
-        """Sets these variables on every host, or on `targets`. The values are sent once, for all of them."""
-        push(self._caller(targets), values, to_all=targets is None)
+    def push(self, values: Mapping[str, Any], targets: Targets = None, *, sharding: str | None = None) -> None:
+        """Sets these variables on every host, or on `targets`. The values are sent once, for all of them.
 
-    def pull(self, name: str, targets: Targets = None, *, force: bool = False) -> Any:
+        With `sharding`, such as `"P('x')"`, their arrays become global ones, and each host gets only its shards.
+        """
+        send(self._session, values, targets_as_text(targets), sharding)
+
+    def pull(self, name: str, targets: Targets = None, *, force: bool = False, now: bool = False) -> Any:
         """The hosts' variable: one value if they agree, else a `PerHost` list with `.ranks`.
 
-        JAX's arrays arrive whole, as NumPy's. `name` may go on with attributes and keys, as in `state.params["w"]`.
-        More than 1 GiB needs `force`.
+        JAX's arrays arrive whole, as NumPy's. `name` may go on with attributes, keys and a slice, as in
+        `state.params["w"][:2]`. More than 1 GiB needs `force`. With `now`, it is read at the running cell's boundary.
         """
-        return pull(self._caller(targets), name, force).value
+        return pull(self._caller(targets, now), name, force, now).value
+
+    def profile(self, code: str | None = None, **flags: Any) -> str:
+        """Traces all hosts while they run `code`, or else for `seconds`, and returns the report."""
+        magic = "%pxprofile" if code is None else "%%pxprofile"
+        return str(methods.call(self._session, magic, code or "", **flags))
 
     def sync(self, folder: str | os.PathLike[str], targets: Targets = None, **flags: Any) -> None:
         """Copies the folder's changed files to the hosts, puts them on the path and reloads the changed modules."""

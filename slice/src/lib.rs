@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod catalogue;
 pub mod checkup;
+pub mod devices;
 pub mod host;
 mod progress;
 pub mod record;

@@ -12,6 +12,7 @@ import contenders
 import floor
 import folding
 import guard
+import looking
 import saving
 import scale
 from local_slice import User
@@ -150,8 +151,20 @@ def saves(cost):
     table(["1 GB in 100 leaves, on four hosts", "Takes", "Target: at most"], rows)
 
 
+def looks(cost):
+    (whole, _), (sharded, _), (shown, showing) = cost["whole push"], cost["sharded push"], cost["show"]
+    pushed = f"{sharded / looking.PUSHED:.2f}x the array, against {whole / looking.PUSHED:.2f}x without it"
+    step = f"{cost['plot'] * 1e6:.1f} µs, or {cost['plot'] / 1e-3:.2%}"
+    rows = [
+        ["`%pxpush --sharding` of 128 MB moves", pushed, verdict("under 1.1x", sharded < 1.1 * looking.PUSHED)],
+        ["`%pxshow` of 1 GB moves", f"{shown / MB:.2f} MB, in {seconds(showing)}", verdict("under 1 MB", shown < MB)],
+        ["`--plot` of an array and a float adds to a 1 ms step", step, verdict("under 1%", cost["plot"] < 1e-5)],
+    ]
+    table(["Work, on four hosts", "Figure", "Target"], rows)
+
+
 def main():
-    parts = ["ours", "ipyparallel", "floor", "scale", "folding", "guard", "saving"]
+    parts = ["ours", "ipyparallel", "floor", "scale", "folding", "guard", "saving", "looking"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=64)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -174,6 +187,7 @@ def main():
         part("folding", lambda: floods(args.hosts, folding.measure(user, args.hosts)))
         part("guard", lambda: guards_cost(guard.measure(user)))
         part("saving", lambda: saves(saving.measure(user)))
+        part("looking", lambda: looks(looking.measure(user)))
     sys.exit(1 if missed else 0)
 
 

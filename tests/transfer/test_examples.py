@@ -39,3 +39,11 @@ def test_the_hang_is_found_and_fixed(user):
     assert "... and then nothing" in hanging and "step 4" not in hanging
     assert re.search(r"\[3\].*next_batch.*\[0-2\].*process_allgather", hanging, re.DOTALL)
     assert "[0-3] step 3 of 3: mean 9.5" in fixed and "[0-3] finished" in fixed
+
+
+def test_a_nan_a_leak_and_a_straggler_are_found(user):
+    shown = execute(user, "looking-inside.ipynb")
+    assert "`loss` was first not finite at step 40" in shown
+    assert "40 NaN and 0 infinite, on rank 2. The first is at [640, 100]." in shown
+    assert re.search(r"\nhistory +4[78] +4[78] MiB", shown) and "Freed 24 MiB." in shown
+    assert "The others wait for rank 1:" in shown

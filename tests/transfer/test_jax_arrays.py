@@ -125,7 +125,8 @@ def test_what_cannot_be_pulled_says_why(notebook, hosts, monkeypatch):
     for line, words in {
         "-t 0-2 x": "the array `x` of float32[64, 32] can't be assembled from the shards that [0-2] have",
         "odd": "can't be assembled",
-        "x[0]": "a pull computes nothing",
+        "x[[0, 1]]": "a pull computes nothing",
+        "x.T": "a pull computes nothing",
         "gone": "deleted, or donated",
         "jax.nn.softmax": "would import JAX in the notebook",
     }.items():

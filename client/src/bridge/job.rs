@@ -19,6 +19,7 @@ use super::uploads::Uploads;
 use crate::front_end::{Answer, CellEvent, FrontEnd, Outcome, Surface};
 use crate::invocation::Invocation;
 use crate::session::{Choice, NOBODY_IS_FREE, Session};
+use crate::settings::Settings;
 use crate::{flags, follow, magics};
 
 type AwaitedInput = Rc<RefCell<Option<oneshot::Sender<String>>>>;
@@ -181,8 +182,9 @@ async fn carry_out(
         }
         Work::Magic { name, line, body } => magics::parse_line(&name, &line)?.run(invocation, body).await?,
         Work::Method { name, arguments, body } => magics::parse_call(&name, &arguments)?.run(invocation, body).await?,
-        Work::Call { task, targets, sizes, is_answered } => {
-            let finished = follow::call(invocation, task, uploads.buffers_of(job, sizes), targets).await?;
+        Work::Call { task, targets, sizes, is_answered, now } => {
+            let settings = Settings { now, ..Settings::on(targets) };
+            let finished = follow::call_with(invocation, task, uploads.buffers_of(job, sizes), &settings).await?;
             if is_answered {
                 finished.check_answered()?;
             }

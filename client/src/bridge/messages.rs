@@ -68,6 +68,8 @@ pub enum Work {
         targets: Option<String>,
         sizes: Vec<usize>,
         is_answered: bool,
+        #[serde(default)]
+        now: bool,
     },
     /// An editor's question about code that `magic` would send to the hosts, given this `line`.
     Query {

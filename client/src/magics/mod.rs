@@ -3,11 +3,14 @@
 mod check;
 mod config;
 mod debug;
+mod fetch;
 mod hosts;
 mod interrupt;
 mod log;
+mod look;
 mod magic;
 mod parse;
+mod profile;
 mod px;
 mod replay;
 mod restart;
@@ -19,10 +22,13 @@ use serde_json::{Map, Value};
 use tpukernel_base::{Error, Result};
 
 pub use self::check::Check;
+pub use self::fetch::Fetch;
 pub use self::interrupt::Interrupt;
+pub use self::look::Mem;
 pub use self::magic::Magic;
 use self::parse::Entry;
 pub use self::parse::{Description, Parsed};
+pub use self::profile::Profile;
 pub use self::px::{is_help, run_plain_cell};
 pub use self::restart::Restart;
 pub use self::save::{Restore, Save};
@@ -45,6 +51,11 @@ const ALL: &[Entry] = &[
     Entry::of::<check::Check>(),
     Entry::of::<sync::SyncFolder>(),
     Entry::of::<debug::Debug>(),
+    Entry::of::<look::Show>(),
+    Entry::of::<look::Mem>(),
+    Entry::of::<profile::ProfileCell>(),
+    Entry::of::<profile::Profile>(),
+    Entry::of::<fetch::Fetch>(),
 ];
 
 /// With `%px`, which is `%%px` for one line.

@@ -9,7 +9,7 @@ use crate::front_end::{Answer, InNotebook, Outcome};
 use crate::invocation::Invocation;
 use crate::session::NOBODY_IS_FREE;
 use crate::settings::Settings;
-use crate::{follow, pip_files};
+use crate::{follow, pip_files, split};
 
 /// Run the cell on every host, and show equal output once, labelled with its ranks
 #[derive(Default, clap::Parser)]
@@ -24,6 +24,9 @@ pub struct Px {
     /// Run at the running cell's next boundary, with its loop's variables, and let the loop go on
     #[arg(long)]
     now: bool,
+    /// Draw these numbers at each pass of the loop that sets them, such as loss,metrics['accuracy']
+    #[arg(long, value_name = "NAME,...", num_args = 1..)]
+    plot: Vec<String>,
 }
 
 impl Magic for Px {
@@ -42,7 +45,8 @@ impl Magic for Px {
     }
 
     async fn run(self, invocation: &Invocation, code: String) -> Outcome {
-        let settings = Settings { now: self.now, ..self.showing.over(self.running.over(invocation.settings())) };
+        let plot = split::names(&self.plot).into_iter().map(|name| name.trim().into()).collect();
+        let settings = Settings { now: self.now, plot, ..self.showing.over(self.running.over(invocation.settings())) };
         if is_help(&code) && !invocation.is_method {
             return help(invocation, code.trim(), settings.targets).await;
         }

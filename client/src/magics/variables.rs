@@ -17,6 +17,10 @@ pub struct Push {
     names: Vec<String>,
     #[command(flatten)]
     hosts: Hosts,
+    /// Make global arrays, and send each host only its shards. The hosts evaluate EXPR: a sharding, a PartitionSpec
+    /// such as P('x') for the current mesh, or a pytree of them
+    #[arg(long, value_name = "EXPR")]
+    sharding: Option<String>,
 }
 
 impl Magic for Push {
@@ -25,7 +29,8 @@ impl Magic for Push {
 
     async fn run(self, invocation: &Invocation, _: String) -> Outcome {
         let targets = self.hosts.targets.or(invocation.settings().targets);
-        Ok(Answer::Value(Json::of(&json!({"names": split::names(&self.names), "targets": targets}))))
+        let names = split::names(&self.names);
+        Ok(Answer::Value(Json::of(&json!({"names": names, "targets": targets, "sharding": self.sharding}))))
     }
 }
 
@@ -33,7 +38,7 @@ impl Magic for Push {
 #[derive(clap::Parser)]
 #[command(after_help = "`%pxpull x` sets the notebook's `x`, and `y = %pxpull x` sets only `y`.")]
 pub struct Pull {
-    /// A variable of the hosts, or a part such as state.params['w']
+    /// A variable of the hosts, or a part such as state.params['w'] or w[:2, ::4]
     #[arg(value_name = "NAME", required = true)]
     names: Vec<String>,
     #[command(flatten)]
@@ -41,6 +46,9 @@ pub struct Pull {
     /// Pull it even if it is over 1 GiB
     #[arg(short, long)]
     force: bool,
+    /// Pull at the running cell's next boundary, with its loop's variables, and let the loop go on
+    #[arg(long)]
+    now: bool,
 }
 
 impl Magic for Pull {
@@ -49,6 +57,6 @@ impl Magic for Pull {
 
     async fn run(self, invocation: &Invocation, _: String) -> Outcome {
         let (names, targets) = (split::names(&self.names), self.hosts.targets.or(invocation.settings().targets));
-        Ok(Answer::Value(Json::of(&json!({"names": names, "targets": targets, "force": self.force}))))
+        Ok(Answer::Value(Json::of(&json!({"names": names, "targets": targets, "force": self.force, "now": self.now}))))
     }
 }

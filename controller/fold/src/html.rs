@@ -1,14 +1,12 @@
 //! Hosts' text as HTML. It stays text, and takes its colours from the page, so it suits light and dark themes.
 
+pub use tpukernel_base::text::escape;
+
 /// Readable on both white and black. Black and white themselves follow the theme.
 const COLOURS: [&str; 8] = ["inherit", "#e75c58", "#00a250", "#c99700", "#208ffb", "#d160c4", "#2aa9ab", "inherit"];
 /// Lines up with the plain text around it in JupyterLab, and changes nothing elsewhere.
 const LIKE_PLAIN_TEXT: &str = "font-size:var(--jp-code-font-size);line-height:var(--jp-code-line-height);\
                                padding-left:calc(.6*var(--jp-code-font-size))";
-
-pub fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
-}
 
 /// Opens a collapsed block. It needs no script, so it works in Colab and in a notebook that is not trusted.
 pub fn details(summary: &str) -> String {

@@ -327,6 +327,7 @@ mod tests {
             input: false,
             init: false,
             in_notebook: false,
+            plot: Vec::new(),
             now: false,
             guard: None,
         };

@@ -191,9 +191,9 @@ impl Cells {
         cell.apply(&Entry::Started, step.now);
         let (targets, buffers) = (cell.targets().clone(), std::mem::take(&mut cell.buffers));
         let input = cell.submission.input && targets.len() == 1 && cell.inside.is_none();
-        let Submission { task, request, in_notebook, guard, .. } = cell.submission.clone();
+        let Submission { task, request, in_notebook, guard, plot, .. } = cell.submission.clone();
         let (lead, round) = (targets.first().unwrap_or(0), cell.inside.map(|inside| inside.round));
-        let order = Order { cell: id, task, lead, request, in_notebook, input, guard, round };
+        let order = Order { cell: id, task, lead, request, in_notebook, input, guard, round, plot };
         self.queue.retain(|queued| *queued != id);
         self.running.insert(id);
         self.record(step, id, Entry::StartTime(step.io.unix_time()));

@@ -19,7 +19,7 @@ use crate::io::Step;
 use crate::ipyparallel::{CellOutput, Limits, Router, World};
 use crate::journal::{Entry, Page, Submission, Writer, Written};
 use crate::keeping;
-use crate::questions::{Kind, Question, Questions, fold_stacks};
+use crate::questions::{Kind, Question, Questions, fold_peeks, fold_stacks};
 use crate::sharing::Sharing;
 use crate::status::host_statuses;
 use crate::viewers::{Scene, Viewers};
@@ -329,6 +329,7 @@ impl Parts {
             init: true,
             // Libraries remember what they were imported in, and notebooks go on from here.
             in_notebook: true,
+            plot: Vec::new(),
             now: false,
             guard: None,
         };
@@ -398,6 +399,7 @@ impl Parts {
         let answer = match kind {
             Kind::Status => return self.clients.reply_at_once(step, caller, &Reply::Status(self.status(step))),
             Kind::Query => Ok(Reply::Answer(answers.into_values().next())),
+            Kind::Peek(targets, _) => Ok(fold_peeks(&targets, answers)),
             Kind::Stacks(targets) => Ok(Reply::Shown {
                 text: fold_stacks(&self.hosts, &self.guard, step.now, &targets, &answers),
                 html: None,

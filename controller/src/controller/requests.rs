@@ -99,6 +99,10 @@ fn carry_out(
             let targets = parts.hosts.select(targets.as_deref())?;
             parts.questions.ask_one_host(&mut parts.hosts, caller, &targets, query, step.now);
         }
+        Request::Peek { targets, query, patience_seconds } => {
+            let targets = parts.hosts.select(targets.as_deref())?;
+            parts.questions.peek(&mut parts.hosts, caller, targets, query, patience_seconds, step.now);
+        }
         Request::Log { cell, targets, position, text } => {
             let ranks = targets.map(|targets| parts.hosts.select(Some(&targets))).transpose()?;
             let cell = parts.cells.resolve(cell)?;
@@ -128,7 +132,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
     }
     parts.clients.check_never_run(caller, &run, |cell| parts.cells.index().remembers_all_after(cell))?;
     let targets = parts.hosts.select(run.targets.as_deref())?;
-    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, .. } = run;
+    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, plot, .. } = run;
     let Owner { client, user } = parts.clients.owner(caller);
     let submission = Submission {
         request,
@@ -142,6 +146,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
         in_notebook,
         now,
         guard,
+        plot,
     };
     let id = parts.cells.submit(step, &parts.hosts, submission, buffers)?;
     show(parts, step, id, follower)

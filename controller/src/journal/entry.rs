@@ -29,6 +29,8 @@ pub struct Submission {
     pub now: bool,
     #[serde(default)]
     pub guard: Option<Guard>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plot: Vec<String>,
 }
 
 impl Submission {

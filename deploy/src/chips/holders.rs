@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tpukernel_base::process::{self, Process};
 use tpukernel_base::{Context, Error, Result};
 
-use super::devices::{has_chips, is_chip};
+use tpukernel_slice::devices::{has_chips, is_chip};
 
 const LOCK: &str = "/tmp/libtpu_lockfile";
 

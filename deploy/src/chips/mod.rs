@@ -1,9 +1,8 @@
 //! A host's chips, and the processes that hold them.
 
-mod devices;
 mod free;
 mod holders;
 
-pub use devices::has_chips;
 pub use free::Holders;
 pub use holders::{HoldersArgs, holders};
+pub use tpukernel_slice::devices::has_chips;

@@ -32,6 +32,10 @@ pub enum ToGuard<'a> {
     /// Add the stacks of asyncio's tasks to the dump.
     Tasks {},
     Keep(&'a Keep),
+    Peek {
+        question: u64,
+        query: &'a Query,
+    },
 }
 
 /// Each that is given replaces its last value.
@@ -53,7 +57,7 @@ pub enum FromWorker {
     Facts(Facts),
     Jax(Jax),
     Steps(StepReport),
-    /// To [`ToGuard::Keep`].
+    /// To [`ToGuard::Keep`] or [`ToGuard::Peek`].
     Answer {
         question: u64,
         answer: Json,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from types import ModuleType
@@ -35,6 +36,11 @@ def _devices(backend: Any, *, memory: bool) -> dict[str, int]:
 
 def _spans_hosts(backend: Any) -> bool:
     return backend is not None and backend.device_count() > backend.local_device_count()
+
+
+def started_jax() -> Any:
+    """The module `jax`, once the user's code has initialised a backend."""
+    return sys.modules["jax"] if jax_watch.imported and backend_reader.use(lambda read: read()) else None
 
 
 class JaxWatch:

@@ -176,7 +176,12 @@ class Shell(InterruptSafeShell, ipython_errors.TracebackShell):
         self.print_shown()
         if not (isinstance(lines, list | tuple) and all(isinstance(line, str) for line in lines)):
             lines = [lines] if isinstance(lines, str) else tracebacks.as_python_prints(error)
-        self._hold(error, tracebacks.describe(error, list(lines)))
+        failure = tracebacks.describe(error, list(lines))
+        if "jax" in sys.modules:
+            from ..frameworks.error_hints import hints
+
+            failure["traceback"] += hints(self, error, failure["evalue"])
+        self._hold(error, failure)
 
     def _hold(self, error: BaseException, failure: Failure) -> None:
         self._shown = failure

@@ -18,7 +18,10 @@ Raised = TypeVar("Raised", bound=BaseException)
 CALLS = (
     *("push.lacking", "push.receive", "pull.offer", "pull.fetch", "sync.offer", "sync.deliver"),
     *("pip_files.lacks", "pip_files.receive", "check", "debug"),
+    *("scatter.plan", "scatter.stage", "scatter.discard"),
 )
+# These are in the package `looks`.
+LOOKING = ("show", "memory", "files", "profile.turn")
 # These are in the package `saves`.
 SAVING = (
     *("save.begin", "save.complete", "save.commit", "save.discard"),
@@ -54,11 +57,11 @@ def run(shell: Shell, request: dict[str, Any], buffers: list[Buffer]) -> Answer 
 
 
 def _dispatch(shell: Shell, request: dict[str, Any], buffers: list[Buffer]) -> Answer | None:
-    if request["name"] not in CALLS + SAVING:
+    if request["name"] not in CALLS + SAVING + LOOKING:
         error = NotImplementedError(f"this host's tpukernel has no operation `{request['name']}`")
         raise plain(error, "use the same version of tpukernel for the notebook and for `tpukernel up`")
     module, _, function = request["name"].partition(".")
-    package = "..saves" if request["name"] in SAVING else ""
+    package = "..saves" if request["name"] in SAVING else "..looks" if request["name"] in LOOKING else ""
     operation = getattr(import_module(f"{package}.{module}", __package__), function or "run")
     answer: Answer | None = operation(shell, buffers, **request["arguments"])
     return answer

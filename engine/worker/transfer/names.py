@@ -3,42 +3,63 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Mapping
 from typing import Any
 
 from ..shell import Shell
 from . import arrays
 from .calls import plain
+from .parts import Part
 
 # What `find` raises if this host has no such value.
 ABSENT = (NameError, AttributeError, LookupError, TypeError)
 
 
-def _look_up(shell: Shell, node: ast.expr) -> Any:
-    if isinstance(node, ast.Name):
-        if node.id not in shell.user_ns:
-            raise NameError(f"name '{node.id}' is not defined")
-        return shell.user_ns[node.id]
-    if not isinstance(node, ast.Attribute | ast.Subscript):
-        raise SyntaxError
-    owner = _look_up(shell, node.value)
-    # Indexing or transposing an array that spans hosts can be a collective.
-    if arrays.is_jax_array(owner) and getattr(node, "attr", None) not in ("shape", "dtype", "ndim", "size", "nbytes"):
-        raise SyntaxError
-    if isinstance(node, ast.Attribute):
-        return getattr(owner, node.attr)
+def without_wrapper(value: Any) -> Any:
+    """The array in one of Flax's variables, or else the value."""
+    return value.__jax_array__() if hasattr(type(value), "__jax_array__") and not arrays.is_jax_array(value) else value
+
+
+def _key(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_key, node.elts))
+    if isinstance(node, ast.Slice):
+        return slice(_key(node.lower), _key(node.upper), _key(node.step))
     try:
-        key = ast.literal_eval(node.slice)
+        return node and ast.literal_eval(node)
     except ValueError:
         raise SyntaxError from None
-    if hasattr(type(owner), "__jax_array__") and key is not ...:  # Flax's variables hand it on to their array.
+
+
+def look_up(namespace: Mapping[str, Any], node: ast.expr, *, takes_parts: bool = False) -> Any:
+    """Raises `SyntaxError` for what would have to be computed. With `takes_parts`, a last index may give a `Part`."""
+    if isinstance(node, ast.Name):
+        if node.id not in namespace:
+            raise NameError(f"name '{node.id}' is not defined")
+        return namespace[node.id]
+    if not isinstance(node, ast.Attribute | ast.Subscript):
         raise SyntaxError
-    return owner[key]
+    owner = look_up(namespace, node.value)
+    # Indexing or transposing an array that spans hosts can be a collective.
+    if isinstance(node, ast.Attribute):
+        if arrays.is_jax_array(owner) and node.attr not in ("shape", "dtype", "ndim", "size", "nbytes"):
+            raise SyntaxError
+        return getattr(owner, node.attr)
+    key, inner = _key(node.slice), without_wrapper(owner)
+    if not arrays.is_jax_array(inner):
+        return owner[key]
+    if key is ...:
+        return inner
+    if not takes_parts:
+        raise SyntaxError
+    return Part(inner, key)
 
 
 def find(shell: Shell, name: str, action: str) -> Any:
     """`action` is "pull" or "check"."""
     try:
-        return _look_up(shell, ast.parse(name, mode="eval").body)
+        return look_up(shell.user_ns, ast.parse(name, mode="eval").body, takes_parts=action == "pull")
     except SyntaxError:
-        message = f"`{name}` is not a variable, nor an attribute or a key of one, and a {action} computes nothing"
+        what = "an attribute, a key or a slice" if action == "pull" else "an attribute or a key"
+        message = f"`{name}` is not a variable, nor {what} of one, and a {action} computes nothing"
         raise plain(ValueError(message), f"give it a name in a %%px cell, and {action} that") from None

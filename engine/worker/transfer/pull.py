@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from ..frameworks.readiness import NotReady, Waiter, shape_and_type
 from ..shell import Shell
 from . import arrays, names, pickling, replicas, trees
 from .calls import Answer, plain
+from .parts import Part
 
 RANK = os.environ.get("TPUKERNEL_RANK")
 # A pickle up to this size comes with the offer.
@@ -42,6 +44,8 @@ class _Packer(pickling.Packer):
         # The arrays that span hosts: what the notebook is told, and this host's distinct shards.
         self.arrays: dict[str, dict[str, Any]] = {}
         self.shards: dict[str, list[Any]] = {}
+        # The parts whose replicas differ between our own devices.
+        self._differing: list[str] = []
 
     def is_too_large(self, more: int) -> bool:
         self.array_bytes += more
@@ -50,6 +54,8 @@ class _Packer(pickling.Packer):
     def reducer_override(self, value: Any) -> Any:
         if arrays.is_jax_array(value):
             return self._reduce_jax_array(value)
+        if type(value) is Part:
+            return self._reduce_part(value)
         is_known = str(type(value).__module__).partition(".")[0] in self._packages
         reduced = trees.reduce_without_jax(value, set() if is_known else self.left_out)
         self.needs_jax |= is_known and reduced is not None
@@ -85,9 +91,30 @@ class _Packer(pickling.Packer):
         self.shards[path] = list(shards.values())
         return pickling.spanning, (path, array.dtype)
 
+    def _reduce_part(self, part: Part) -> Any:
+        array, path = part.array, f"`{self._name}` of {shape_and_type(part)}"
+        if array.is_deleted():
+            raise ValueError("its array has been deleted, or donated to a jitted function")
+        self._waiter.wait(array, lambda: f"`{self._name}`")
+        if self.is_too_large(math.prod(part.shape) * part.dtype.itemsize):
+            return tuple, ()
+        layout, pieces, digests = replicas.layout_of(array.sharding, array.shape), {}, dict[int, str]()
+        for _, shard, box, piece in part.pieces():
+            if box not in pieces:
+                pieces[box] = piece.copy()  # A view would keep its whole shard.
+            if shard in layout.replicated:
+                digest = replicas.Reading().scan(piece, hashing=True, finite=False)
+                if digests.setdefault(layout.numbers[shard], digest) != digest:
+                    self._differing = [path]
+        if array.is_fully_addressable:
+            return super().reduce_array(part.assembled(pieces))
+        self.arrays[path] = {"shape": part.shape, "itemsize": part.dtype.itemsize, "shards": list(pieces)}
+        self.arrays[path]["digests"], self.shards[path] = digests, list(pieces.values())
+        return pickling.spanning, (path, part.dtype)
+
     def compare_replicas(self) -> list[str]:
         """Adds the digests that the notebook compares, and returns the arrays that differ between our own devices."""
-        differing = []
+        differing = self._differing
         for value, path in self._found:
             reading = replicas.read_jax(arrays.without_key_type(value), finite=False, as_replica=path is not None)
             if path is not None:
@@ -168,16 +195,16 @@ def offer(
     }, () if size > ENCLOSED else pieces
 
 
-def fetch(shell: Shell, buffers: list[Buffer], token: str, last: bool) -> Answer:
-    """Sends this host's part of a plan: ranges of pieces, and of shards."""
-    wanted = json.loads(bytes(buffers[0])).get(RANK, [])
+def fetch(shell: Shell, buffers: list[Buffer], token: str, last: bool, plan: dict[str, Any] | None = None) -> Answer:
+    """Sends this host's part of a plan: ranges of pieces, and of shards. The plan may come as a buffer."""
+    wanted = (json.loads(bytes(buffers[0])) if plan is None else plan).get(RANK or "", [])
     held = _held.pop(token, None) if last else _held.get(token)
     if held is None:
         return "gone" if wanted else "sent", ()
     held.asked_at, held.cells_since = time.monotonic(), 0
     pieces, shards = held.pieces, held.shards
     for item, _, _ in wanted:
-        if not isinstance(item, str) and not held.is_copy:
+        if not isinstance(item, str) and arrays.is_jax_array(shards[item[0]][item[1]]):
             shards[item[0]][item[1]].copy_to_host_async()
 
     def data(item: Any) -> memoryview:

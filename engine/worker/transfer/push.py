@@ -125,10 +125,12 @@ def receive(
     digests: dict[str, str | None],
     pieces: int,
     python: str | None,
+    scattered: str | None = None,
 ) -> None:
     """Sets `names`, all or none. Those that are only `used` by pushed code never replace the host's own.
 
-    `digests` lists the values that a later push may replace, whether they came now or are here already.
+    `digests` lists the values that a later push may replace, whether they came now or are here already. `scattered`
+    is the token of the shards that came ahead.
     """
     _check(python)
     namespace = shell.user_ns
@@ -140,6 +142,10 @@ def receive(
         )
     taken = set(names) - own - current
     unpacker = Unpacker(buffers[:pieces], buffers[pieces:])
+    if scattered is not None:
+        from .scatter import assemble
+
+        unpacker.scattered = assemble(scattered)
     _set_all_or_none(namespace, unpacker, names, taken)
 
     for name in taken:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from . import arrays, pickling
 
 SIMPLE = (bool, int, float, complex, str, bytes, type(None))
+# What these refer to is no part of a value.
+OPAQUE = (type, ModuleType, FunctionType)
 
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
@@ -131,12 +133,12 @@ def reduce_without_jax(value: Any, left_out: set[str]) -> Any:
     return tuple, ([child for _, child in children],)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
+def parts_of(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         return sorted(((f"[{key!r}]", part) for key, part in value.items()), key=lambda pair: pair[0])
     if isinstance(value, list | tuple):
         return [(f"[{index}]", part) for index, part in enumerate(value)]
-    if isinstance(value, type | ModuleType | FunctionType):
+    if isinstance(value, OPAQUE):
         return []
     if (children := _children(value)) is not None:
         return [(str(key), child) for key, child in children]
@@ -156,5 +158,5 @@ def paths_of_arrays(root: Any) -> dict[int, str]:
         if arrays.is_jax_array(value):
             paths[id(value)] = path
         else:
-            waiting.extend((path + step, part) for step, part in _parts(value))
+            waiting.extend((path + step, part) for step, part in parts_of(value))
     return paths

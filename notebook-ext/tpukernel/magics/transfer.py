@@ -12,11 +12,10 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..errors import CellError, UsageError
-from ..remote_calls import caller
+from ..remote_calls import caller, send
 from ..session import Session
 from ..transfer.calls import check_name, ranks_in_words
 from ..transfer.pull import pull
-from ..transfer.push import push
 
 UNDEFINED = re.compile(r"NameError\S*: name '(\w+)' is not defined")
 
@@ -49,14 +48,19 @@ def _is_assigned() -> bool:
 
 
 def pxpush(
-    shell: InteractiveShell, local_ns: dict[str, Any], session: Session, targets: str | None, names: list[str]
+    shell: InteractiveShell,
+    local_ns: dict[str, Any],
+    session: Session,
+    targets: str | None,
+    names: list[str],
+    sharding: str | None,
 ) -> None:
     scope = {**shell.user_ns, **local_ns}
     for name in names:
         check_name(name)
         if name not in scope:
             raise UsageError(f"nothing was pushed: the notebook has no variable `{name}`")
-    push(caller(session, targets), {name: scope[name] for name in names}, to_all=targets is None)
+    send(session, {name: scope[name] for name in names}, targets, sharding)
 
 
 def pxpull(
@@ -66,10 +70,11 @@ def pxpull(
     targets: str | None,
     names: list[str],
     force: bool,
+    now: bool,
 ) -> Any:
     values = []
     for name in names:
-        value, ranks = pull(caller(session, targets), name, force)
+        value, ranks = pull(caller(session, targets, now), name, force, now)
         if ranks is not None:
             print(f"`{name}` differs between hosts, so it is a list, for ranks {ranks_in_words(ranks)}")
         values.append(value)

@@ -167,10 +167,13 @@ class Unpacker(pickle.Unpickler):
     def __init__(self, stream: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
         super().__init__(io.BufferedReader(_Joined(stream)), buffers=buffers)
         self.arrivals = classes.Arrivals()
+        self.scattered: Sequence[Any] = ()
 
     def find_class(self, module: str, name: str) -> Any:
         package, _, last = module.rpartition(".")
         found = super().find_class(f"{__package__}.{last}" if package in PACKAGES else module, name)
+        if found is scattered:
+            return self.scattered.__getitem__
         if found is classes.begin:
             return self.arrivals.begin
         return self.arrivals.finish if found is classes.finish else found
@@ -204,6 +207,11 @@ def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 def spanning(path: str, dtype: Any) -> Any:
     """An array whose shards travel apart from the pickle. Whoever assembles them supplies this function."""
+    raise NotImplementedError
+
+
+def scattered(number: int) -> Any:
+    """A global array whose shards came ahead of the pickle. The `Unpacker` has it."""
     raise NotImplementedError
 
 

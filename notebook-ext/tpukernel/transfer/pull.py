@@ -86,10 +86,10 @@ class _Unpacker(pickling.Unpacker):
 
 
 class _Pull:
-    def __init__(self, call: Call, name: str, force: bool, packages: list[str], *, copy: bool) -> None:
+    def __init__(self, call: Call, name: str, force: bool, packages: list[str], *, copy: bool, now: bool) -> None:
         """With `copy`, the hosts set a copy of the value aside, so that other cells may run meanwhile."""
         self._call, self._name, self._force, self._copy = call, name, force, copy
-        self._packages = packages
+        self._packages, self._now = packages, now
         self._token = secrets.token_hex(8)
         self._pieces: dict[str, bytearray] = {}
         self._arrays: dict[str, Any] = {}
@@ -210,7 +210,10 @@ class _Pull:
     def _ask_for(self, plan: dict[int, list[Any]], *, last: bool) -> dict[int, Iterator[memoryview]]:
         self._is_held = not last
         arguments = {"token": self._token, "last": last}
-        answers = self._call("pull.fetch", arguments, [json.dumps(plan).encode()], quiet=True)
+        if self._now:  # A cell at a boundary can carry no buffers.
+            answers = self._call("pull.fetch", {**arguments, "plan": plan}, quiet=True)
+        else:
+            answers = self._call("pull.fetch", arguments, [json.dumps(plan).encode()], quiet=True)
         if any(answer.value == "gone" for answer in answers):
             raise _Overtaken
         return {rank: iter(answer.buffers) for answer in answers for rank in answer.ranks}
@@ -306,18 +309,19 @@ def _filler(place: Any) -> Callable[[bytearray], None]:
     return fill
 
 
-def pull(call: Call, name: str, force: bool) -> Pulled:
+def pull(call: Call, name: str, force: bool, now: bool = False) -> Pulled:
+    """With `now`, `call` runs at a boundary."""
     if not isinstance(name, str):
         raise TypeError(f"pull takes a variable's name, not {type(name).__name__}")
     imported = {module.partition(".")[0] for module in list(sys.modules)} - sys.stdlib_module_names
     if "jax" in imported:
         with contextlib.suppress(_NotWhole):
-            return _pull_once(call, name.strip(), force, sorted(imported))
-    return _pull_once(call, name.strip(), force, [])
+            return _pull_once(call, name.strip(), force, sorted(imported), now)
+    return _pull_once(call, name.strip(), force, [], now)
 
 
-def _pull_once(call: Call, name: str, force: bool, packages: list[str]) -> Pulled:
-    for copy in (False, True):
+def _pull_once(call: Call, name: str, force: bool, packages: list[str], now: bool) -> Pulled:
+    for copy in (True,) if now else (False, True):
         with contextlib.suppress(_Overtaken):
-            return _Pull(call, name, force, packages, copy=copy).run()
+            return _Pull(call, name, force, packages, copy=copy, now=now).run()
     raise Error(f"`{name}` was not pulled: the hosts were restarted in the middle of it, or let go of it", "try again")

@@ -23,8 +23,9 @@ LARGEST_WATCHED = 16 << 20
 
 
 class _Packer(pickling.Packer):
-    def __init__(self) -> None:
+    def __init__(self, scattered: Mapping[int, int]) -> None:
         super().__init__()
+        self._scattered = scattered
         self._main = pickling.MainGlobals()
         # The notebook's globals that the packed functions refer to.
         self.used: dict[str, Any] = {}
@@ -34,6 +35,8 @@ class _Packer(pickling.Packer):
         self.sizes: dict[str, int] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._scattered:
+            return pickling.scattered, (self._scattered[id(value)],)
         if arrays.is_jax_array(value):
             # As JAX's own array it would start JAX on the host, which forbids `jax.distributed.initialize`.
             return self.reduce_array(sys.modules["numpy"].asarray(arrays.without_key_type(value)))
@@ -51,8 +54,8 @@ class _Packer(pickling.Packer):
         return reduced
 
 
-def _pack(values: Mapping[str, Any], carried: Mapping[str, Any]) -> _Packer:
-    packer, everything = _Packer(), {**carried, **values}
+def _pack(values: Mapping[str, Any], carried: Mapping[str, Any], scattered: Mapping[int, int]) -> _Packer:
+    packer, everything = _Packer(scattered), {**carried, **values}
     # Unpacking an object can run its class's code, which needs the globals that it uses.
     for name in sorted(everything, key=lambda name: not isinstance(everything[name], ModuleType | FunctionType | type)):
         before = packer.size
@@ -102,7 +105,7 @@ class _Globals:
                     waiting.extend(self._uses[name])
 
     def _look_into(self, name: str) -> _Packer:
-        packer = _pack({}, {name: self._values[name]})
+        packer = _pack({}, {name: self._values[name]}, {})
         self._values.update(packer.used)
         self._uses[name] = list(packer.used)
         return packer
@@ -140,18 +143,32 @@ def _follows_the_notebook(name: str, value: object, size: int, to_all: bool) -> 
     return pickling.is_code(value) or (to_all and is_the_variable and size <= LARGEST_WATCHED)
 
 
-def push(call: Call, values: Mapping[str, Any], *, to_all: bool = True) -> None:
-    """`to_all` is false if the user chose the hosts that `call` reaches."""
+def check_names(values: Mapping[str, Any]) -> None:
     if not isinstance(values, Mapping):
         raise TypeError(f"push takes a dict of names and values, not {type(values).__name__}")
     for name in values:
         check_name(name)
-    packer = _pack(values, {})
+
+
+def push(
+    call: Call,
+    values: Mapping[str, Any],
+    *,
+    to_all: bool = True,
+    scattered: tuple[str, Mapping[int, int]] | None = None,
+) -> None:
+    """`to_all` is false if the user chose the hosts that `call` reaches.
+
+    `scattered` has the token of the arrays whose shards the hosts have already, and their numbers by id.
+    """
+    check_names(values)
+    token, numbers = scattered or (None, {})
+    packer = _pack(values, {}, numbers)
     followed = [name for name in values if _follows_the_notebook(name, values[name], packer.sizes[name], to_all)]
     used_globals = _Globals(call, values, packer)
     used_globals.choose()
     if used_globals.carried:
-        packer = _pack(values, used_globals.carried)
+        packer = _pack(values, used_globals.carried, numbers)
     if packer.size > MOST_BYTES:
         size, most = size_in_words(packer.size), size_in_words(MOST_BYTES)
         raise Error(
@@ -164,5 +181,6 @@ def push(call: Call, values: Mapping[str, Any], *, to_all: bool = True) -> None:
         "digests": dict.fromkeys(followed) | used_globals.digests,
         "pieces": len(packer.stream),
         "python": packer.python,
+        **({"scattered": token} if token else {}),
     }
     call("push.receive", arguments, [*packer.stream, *packer.buffers])

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tpukernel_base::{Error, Rank, Ranks, random_hex};
 
-use super::{Bundle, CellId, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task};
+use super::{Bundle, CellId, Chip, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task};
 
 pub const REQUEST: &str = "tpukernel_request";
 pub const REPLY: &str = "tpukernel_reply";
@@ -91,6 +91,12 @@ pub enum Request {
         targets: Option<String>,
         query: Query,
     },
+    /// Asks every target's worker, which answers from a thread of its own, whatever its cell does.
+    Peek {
+        targets: Option<String>,
+        query: Query,
+        patience_seconds: u32,
+    },
     /// To a widget, on every host that has it.
     Comm(Comm),
 }
@@ -135,6 +141,9 @@ pub struct Run {
     /// With none, the hosts' own default holds.
     #[serde(default)]
     pub guard: Option<Guard>,
+    /// The variables that hosts record at each pass of a loop, for a chart.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plot: Vec<String>,
 }
 
 impl Run {
@@ -151,6 +160,7 @@ impl Run {
             in_notebook: false,
             now: false,
             guard: None,
+            plot: Vec::new(),
         }
     }
 }
@@ -321,6 +331,8 @@ pub struct HostStatus {
     pub switched_off: Vec<String>,
     #[serde(default)]
     pub versions: BTreeMap<String, String>,
+    #[serde(default)]
+    pub chips: Vec<Chip>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -376,6 +388,9 @@ pub enum Reply {
         cell: CellId,
         targets: Ranks,
         owner: Owner,
+        /// Its hosts record variables for a chart.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_plot: bool,
     },
     Outputs {
         outputs: Vec<Output>,
@@ -403,6 +418,11 @@ pub enum Reply {
         more: bool,
     },
     Answer(Option<Json>),
+    /// The distinct answers to `Peek`, and the targets that gave none.
+    Peeked {
+        values: Vec<Value>,
+        silent: Ranks,
+    },
     /// The hosts' distinct answers to `Keep`, and the last cell before it.
     Kept {
         values: Vec<Value>,

@@ -119,6 +119,15 @@ pub struct Jax {
     pub device_bytes_limit: Option<u64>,
 }
 
+/// One TPU chip, as libtpu's metrics service describes it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Chip {
+    pub bytes_used: Option<u64>,
+    pub bytes_limit: Option<u64>,
+    pub duty_cycle_percent: Option<u8>,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Vitals {
@@ -135,6 +144,9 @@ pub struct Vitals {
     pub switched_off: Vec<String>,
     /// Of `Python`, and of `jax`, `jaxlib` and `libtpu` where they are installed.
     pub versions: BTreeMap<String, String>,
+    /// In the order of their ids. There are none unless some process holds them and serves their metrics.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub chips: Vec<Chip>,
 }
 
 /// The channels of ipyparallel that an engine takes part in.
@@ -169,6 +181,9 @@ pub struct Order {
     /// A host that is in another cell runs this one at the boundary where it waits in this round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub round: Option<RoundNumber>,
+    /// As in its `Run`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plot: Vec<String>,
 }
 
 /// The worker writes its variables to the engine's folder, and answers. If it ends first, nothing does.
@@ -205,6 +220,11 @@ pub enum Down {
         question: u64,
     },
     Query {
+        question: u64,
+        query: Query,
+    },
+    /// Answered by a thread of the worker's, even during a cell.
+    Peek {
         question: u64,
         query: Query,
     },

@@ -24,6 +24,9 @@ impl Supervisor {
             Down::Run(order) => self.take_cell(&order, buffers),
             Down::Steps(order) => self.act(Action::TellGuard(to_json(&order))),
             Down::Keep(keep) => self.act(Action::TellGuard(to_json(&ToGuard::Keep(&keep)))),
+            Down::Peek { question, query } => {
+                self.act(Action::TellGuard(to_json(&ToGuard::Peek { question, query: &query })));
+            }
             Down::Interrupt { cell, signal } => self.interrupt(cell, parse_signal(&signal).unwrap_or(Signal::SIGINT)),
             Down::Input { cell, text } if self.running() == Some((cell, Kind::Cell)) => {
                 self.act(Action::Answer(cell, text));

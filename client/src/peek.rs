@@ -1,0 +1,54 @@
+//! Asking the hosts for something that they answer beside their cell. `engine/worker/looks/peeks.py` is the other end.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tpukernel_base::{Error, Ranks, Result};
+use tpukernel_wire::protocol::{Json, Query, Reply, Request};
+
+use crate::client::{Client, unexpected};
+use crate::saves;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer<T> {
+    Ok(T),
+    Failure { message: String, hint: Option<String> },
+}
+
+pub struct Peek<'a> {
+    pub name: &'a str,
+    pub arguments: Value,
+    pub targets: Option<String>,
+    pub patience_seconds: u32,
+}
+
+impl Peek<'_> {
+    /// The distinct answers, and an error if some target gave none.
+    pub async fn some<T: DeserializeOwned>(self, client: &Client) -> Result<(Vec<(Ranks, T)>, Option<Error>)> {
+        let Self { name, arguments, targets, patience_seconds } = self;
+        let query = Query { msg_type: name.into(), content: Json::of(&arguments) };
+        let Reply::Peeked { values, silent } = client.ask(Request::Peek { targets, query, patience_seconds }).await?
+        else {
+            return Err(unexpected());
+        };
+        let (mut answers, mut fault) = (Vec::new(), None);
+        for (ranks, answer) in saves::read(&values)? {
+            match answer {
+                Answer::Ok(value) => answers.push((ranks, value)),
+                Answer::Failure { message, hint } => {
+                    let error = Error::new(format!("on {}, {message}", ranks.named()));
+                    fault.get_or_insert(hint.into_iter().fold(error, Error::hint));
+                }
+            }
+        }
+        let silence =
+            || Error::new(format!("{} gave no answer", silent.named())).hint("`%pxstatus` and `%pxstack` say why");
+        Ok((answers, fault.or_else(|| (!silent.is_empty()).then(silence))))
+    }
+
+    pub async fn all<T: DeserializeOwned>(self, client: &Client) -> Result<Vec<(Ranks, T)>> {
+        let (answers, fault) = self.some(client).await?;
+        fault.map_or(Ok(answers), Err)
+    }
+}

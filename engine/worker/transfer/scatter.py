@@ -1,0 +1,148 @@
+"""The host's side of `%pxpush --sharding`: it says which shards its devices hold, takes those, and makes the arrays."""
+
+from __future__ import annotations
+
+import collections
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..channel import Buffer
+from ..compat.jax_values import mesh_reader
+from ..frameworks.jax_watch import started_jax
+from ..shell import Shell
+from .calls import Answer, plain
+from .pickling import Unpacker
+from .replicas import Box, box_of, layout_of
+
+# A push whose notebook has gone is dropped by the next one that comes this much later.
+KEPT_SECONDS = 600
+
+
+@dataclass
+class _Arriving:
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+    # This host's devices for each of its distinct shards.
+    devices: dict[Box, list[Any]]
+    shards: list[Any] = field(default_factory=list)
+
+
+# By token, each with when it was last heard of.
+_pushes: dict[str, tuple[float, list[_Arriving]]] = {}
+
+
+def _refusal(why: str, hint: str | None = None) -> ValueError:
+    return plain(ValueError(f"nothing was pushed: {why}"), hint)
+
+
+def _shardings(jax: Any, shell: Shell, expression: str) -> dict[str, Any]:
+    """By their paths in the expression's value. One alone has the empty path."""
+    kinds, spec = jax.sharding, jax.sharding.PartitionSpec
+    known = {"P": spec, "PartitionSpec": spec, "NamedSharding": kinds.NamedSharding}
+    try:
+        value = eval(expression.strip(), {**known, **shell.user_ns})
+    except Exception as cause:
+        hint = "the hosts evaluate it, and one with spaces outside its brackets needs quotes"
+        raise _refusal(f"`{expression}` raised {type(cause).__name__}: {cause}", hint) from None
+    flat, _ = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda each: isinstance(each, spec))
+    shardings = {}
+    for path, each in flat or [((), value)]:
+        if isinstance(each, spec):
+            if (mesh := mesh_reader.use(lambda read: read())) is None:
+                hint = "call `jax.set_mesh(mesh)` on the hosts, or give `NamedSharding(mesh, P(...))`"
+                raise _refusal(f"`{expression}` is for the current mesh, and the hosts have none", hint)
+            try:
+                each = kinds.NamedSharding(mesh, each)
+            except Exception as cause:  # Not all of JAX's errors here are `ValueError`s.
+                raise _refusal(f"`{expression}` does not fit the mesh {dict(mesh.shape)}: {cause}") from None
+        if not isinstance(each, kinds.Sharding):
+            raise _refusal(f"`{expression}` gives a {type(each).__name__}, not a sharding or a PartitionSpec")
+        shardings[jax.tree_util.keystr(path)] = each
+    return shardings
+
+
+def _check_split(name: str, shape: tuple[int, ...], sharding: Any) -> None:
+    spec = tuple(getattr(sharding, "spec", ()))
+    if len(spec) > len(shape):
+        hint = "push it apart, or give a pytree of shardings like the value's"
+        raise _refusal(f"`{name}` has the shape {shape}, which has too few axes for P{spec}", hint)
+    for axis, (length, along) in enumerate(zip(shape, spec, strict=False)):
+        parts = math.prod(sharding.mesh.shape.get(each, 1) for each in (along if type(along) is tuple else [along]))
+        if length % parts:
+            why = f"axis {axis} of `{name}` has {length} elements, which {along!r} can't split evenly into {parts}"
+            raise _refusal(why, f"pad it to {length + -length % parts}, or choose another sharding")
+
+
+def _arriving(jax: Any, shardings: dict[str, Any], name: str, path: str, shape: list[int], dtype: str) -> _Arriving:
+    starts = (path[:at] for at in range(len(path), -1, -1) if path[at : at + 1] in ("", ".", "["))
+    sharding = next((shardings[start] for start in starts if start in shardings), None)
+    if sharding is None:
+        raise _refusal(f"the pytree of shardings has none for `{name}{path}`")
+    _check_split(name + path, tuple(shape), sharding)
+    devices = collections.defaultdict(list)
+    try:
+        canonical = jax.dtypes.canonicalize_dtype(jax.numpy.dtype(dtype))
+        for device, index in sharding.addressable_devices_indices_map(tuple(shape)).items():
+            devices[box_of(index, tuple(shape))].append(device)
+    except (TypeError, ValueError) as cause:
+        raise _refusal(f"`{name}{path}` can't be such an array: {cause}") from None
+    return _Arriving(tuple(shape), canonical, sharding, dict(sorted(devices.items())))
+
+
+def plan(shell: Shell, buffers: list[Buffer], token: str, sharding: str) -> Answer:
+    """The buffer lists the arrays. JAX knows which devices are this process's, whatever its rank."""
+    if (jax := started_jax()) is None:
+        raise _refusal("JAX has not started on this host", "make the mesh in a %%px cell first")
+    for old in [old for old, (heard, _) in _pushes.items() if time.monotonic() > heard + KEPT_SECONDS]:
+        del _pushes[old]
+    shardings = _shardings(jax, shell, sharding)
+    arrays = [_arriving(jax, shardings, **each) for each in Unpacker(buffers, ()).load()]
+    _pushes[token] = time.monotonic(), arrays
+    spanning = [each for each in arrays if not each.sharding.is_fully_addressable]
+    return {
+        "process": jax.process_index(),
+        "processes": sorted({d.process_index for one in {each.sharding for each in spanning} for d in one.device_set}),
+        "layouts": [layout_of(each.sharding, each.shape).digest for each in spanning],
+        "dtypes": [each.dtype.name for each in arrays],
+        "shards": [list(each.devices) for each in arrays],
+    }, ()
+
+
+def _known(token: str) -> list[_Arriving]:
+    if token not in _pushes:
+        raise _refusal("this host was restarted in the middle of it", "push again")
+    _pushes[token] = time.monotonic(), _pushes[token][1]
+    return _pushes[token][1]
+
+
+def stage(shell: Shell, buffers: list[Buffer], token: str, shards: list[tuple[int, int]]) -> None:
+    """Each buffer is a shard: of which array, and which of this host's. It goes to its devices at once."""
+    import jax
+    import numpy
+
+    arrays = _known(token)
+    for (number, shard), buffer in zip(shards, buffers, strict=True):
+        array = arrays[number]
+        box, devices = list(array.devices.items())[shard]
+        data = numpy.frombuffer(buffer, "uint8").view(array.dtype).reshape([stop - start for start, stop in box])
+        for device in devices:
+            place = jax.sharding.SingleDeviceSharding(device, memory_kind=array.sharding.memory_kind)
+            # A CPU device would otherwise keep the whole message alive, and share it with the other devices.
+            array.shards.append(jax.device_put(data.copy() if device.platform == "cpu" else data, place))
+    jax.block_until_ready([array.shards for array in arrays])
+
+
+def assemble(token: str) -> list[Any]:
+    import jax
+
+    arrays = _known(token)
+    del _pushes[token]
+    make = jax.make_array_from_single_device_arrays
+    return [make(each.shape, each.sharding, each.shards, dtype=each.dtype) for each in arrays]
+
+
+def discard(shell: Shell, buffers: object, token: str) -> None:
+    _pushes.pop(token, None)

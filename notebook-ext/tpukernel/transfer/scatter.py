@@ -1,0 +1,156 @@
+"""Pushing arrays as global ones. Hosts say which shards their devices hold, and each gets only those."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import secrets
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ..errors import Error
+from . import arrays, pickling
+from .calls import Answer, Call, ranks_in_words, size_in_words
+from .pull import BATCH
+from .push import MOST_BYTES, check_names, push
+
+# An array's number, the shard's number among its host's, and its start and stop in each dimension.
+Shard = tuple[int, int, tuple[tuple[int, int], ...]]
+
+
+class _Leaf(NamedTuple):
+    name: str
+    path: str
+    value: Any
+    data: Any
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    """Each with its step as JAX writes it. The notebook need not have JAX."""
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", part) for name, part in zip(value._fields, value, strict=True)]
+    if isinstance(value, list | tuple):
+        return [(f"[{index}]", part) for index, part in enumerate(value)]
+    if isinstance(value, type | ModuleType | FunctionType):
+        return []
+    slots = pickling.field_names(value) if hasattr(value, "__dataclass_fields__") else ()
+    attributes = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
+    return [(f".{name}", part) for name, part in attributes.items()]
+
+
+def _leaves(values: Mapping[str, Any]) -> Iterator[_Leaf]:
+    """An array that stands in several places becomes one global array."""
+    seen: dict[int, Any] = {}
+    numpy = sys.modules.get("numpy")
+    for name, root in values.items():
+        waiting, has_array = [("", root)], False
+        while waiting:
+            path, value = waiting.pop()
+            is_array = arrays.is_jax_array(value) or (numpy and type(value) in (numpy.ndarray, numpy.memmap))
+            has_array = has_array or bool(is_array) or (value is root and id(root) in seen)
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if is_array:
+                data = arrays.without_key_type(value) if arrays.is_jax_array(value) else value
+                yield _Leaf(name, path, value, sys.modules["numpy"].asarray(data))
+            else:
+                waiting += ((path + step, part) for step, part in reversed(_parts(value)))
+        if not has_array:
+            hint = "make it a NumPy array, or push it without a sharding"
+            raise Error(f"nothing was pushed: `{name}` is a {type(root).__name__} that holds no array to shard", hint)
+
+
+def _describe(leaf: _Leaf) -> dict[str, Any]:
+    dtype = leaf.data.dtype
+    if dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
+        raise Error(f"nothing was pushed: JAX has no arrays of {dtype}, as `{leaf.name}{leaf.path}` is")
+    return {"name": leaf.name, "path": leaf.path, "shape": leaf.data.shape, "dtype": dtype.name}
+
+
+def _check_agreement(plans: list[Answer], sharding: str) -> None:
+    first = plans[0]
+    for ranks, plan, _ in plans:
+        if any(plan[key] != first.value[key] for key in ("layouts", "dtypes")):
+            sides = f"{ranks_in_words(first.ranks)} and {ranks_in_words(ranks)}"
+            raise Error(f"nothing was pushed: `{sharding}` or JAX's dtypes are not the same on {sides}")
+    if lacking := set(first.value["processes"]) - {plan.value["process"] for plan in plans}:
+        raise Error(
+            f"nothing was pushed: `{sharding}` also spans JAX's processes {ranks_in_words(sorted(lacking))}",
+            "push to all hosts of the mesh",
+        )
+
+
+def _check_narrowing(leaves: list[_Leaf], dtypes: list[str]) -> list[str]:
+    """JAX has 32 bits unless it is told otherwise. Losing digits gives a warning, and losing the value an error."""
+    numpy, narrowed = sys.modules["numpy"], defaultdict(list)
+    hint = '`jax.config.update("jax_enable_x64", True)` on the hosts keeps 64 bits'
+    for (name, path, _, data), dtype in zip(leaves, dtypes, strict=True):
+        if data.dtype.name == dtype:
+            continue
+        narrowed[data.dtype.name, dtype].append(f"`{name}{path}`")
+        limits = numpy.iinfo(dtype) if data.dtype.kind in "iu" else numpy.finfo(dtype)
+        for part in (data.real, data.imag) if data.dtype.kind == "c" else (data,):
+            is_finite = numpy.isfinite(part)
+            for extreme in (part.min(initial=0, where=is_finite).item(), part.max(initial=0, where=is_finite).item()):
+                if not float(limits.min) <= extreme <= float(limits.max):
+                    why = f"`{name}{path}` holds {extreme}, and on the hosts it would be {dtype}"
+                    raise Error(f"nothing was pushed: {why}", hint)
+    return [
+        f"Warning: {', '.join(names[:3])}{f' and {len(names) - 3} more' * (len(names) > 3)} went from {old} to {new}. "
+        f"{hint}."
+        for (old, new), names in narrowed.items()
+    ]
+
+
+def _send(call: Call, token: str, shards: tuple[Shard, ...], leaves: list[_Leaf], dtypes: list[str]) -> None:
+    batch: dict[tuple[int, int], memoryview] = {}
+    size = 0
+    for at, (number, shard, box) in enumerate(shards):
+        name, path, _, data = leaves[number]
+        piece = data[(*(slice(*edge) for edge in box), ...)]
+        if piece.nbytes > MOST_BYTES - BATCH:
+            most = size_in_words(MOST_BYTES - BATCH)
+            raise Error(f"nothing was pushed: a shard of `{name}{path}` is over {most}", "split it over more devices")
+        dtype = data.dtype.newbyteorder("=") if data.dtype.name == dtypes[number] else dtypes[number]
+        batch[number, shard] = arrays.bytes_of(piece.astype(dtype, copy=False))
+        size += piece.nbytes
+        if size >= BATCH or at + 1 == len(shards):
+            call("scatter.stage", {"token": token, "shards": list(batch)}, list(batch.values()))
+            batch, size = {}, 0
+
+
+def scatter(
+    caller: Callable[[str | None], Call], targets: str | None, values: Mapping[str, Any], sharding: str
+) -> None:
+    """`caller` gives a way to call some targets. No variable changes until every host has its shards."""
+    check_names(values)
+    if not isinstance(sharding, str):
+        raise TypeError(f"""sharding is text for the hosts to evaluate, such as "P('x')", not {sharding!r}""")
+    leaves, token, call = list(_leaves(values)), secrets.token_hex(8), caller(targets)
+    described = pickle.dumps([_describe(leaf) for leaf in leaves], 4)
+    plans = call("scatter.plan", {"token": token, "sharding": sharding}, [described])
+    try:
+        _check_agreement(plans, sharding)
+        dtypes = plans[0].value["dtypes"]
+        warnings = _check_narrowing(leaves, dtypes)
+        # Hosts that hold the same shards get them in one message.
+        groups: dict[tuple[Shard, ...], list[int]] = defaultdict(list)
+        for ranks, plan, _ in plans:
+            each = ((number, *shard) for number, boxes in enumerate(plan["shards"]) for shard in enumerate(boxes))
+            groups[tuple((number, shard, tuple(map(tuple, box))) for number, shard, box in each)] += ranks
+        for shards, ranks in groups.items():
+            _send(caller(str(ranks)), token, shards, leaves, dtypes)
+        stand_ins = {id(leaf.value): number for number, leaf in enumerate(leaves)}
+        push(call, values, to_all=False, scattered=(token, stand_ins))
+    except (Error, KeyboardInterrupt):
+        with contextlib.suppress(Error):
+            call("scatter.discard", {"token": token}, quiet=True)
+        raise
+    for warning in warnings:
+        print(warning, file=sys.stderr)
