@@ -34,7 +34,7 @@ struct Terminal {
 
 impl Terminal {
     fn update(&self, id: String, text: String) {
-        text.lines().last().into_iter().for_each(|line| self.reporter.step(line));
+        text.lines().last().map_or_else(|| self.reporter.clear(), |line| self.reporter.step(line));
         let mut displays = self.displays.borrow_mut();
         match displays.iter_mut().find(|(known, _)| *known == id) {
             Some((_, shown)) => *shown = text,

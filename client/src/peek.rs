@@ -1,9 +1,12 @@
 //! Asking the hosts for something that they answer beside their cell. `engine/worker/looks/peeks.py` is the other end.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tpukernel_base::{Error, Ranks, Result};
+use tpukernel_base::{Error, Rank, Ranks, Result};
 use tpukernel_wire::protocol::{Json, Query, Reply, Request};
 
 use crate::client::{Client, unexpected};
@@ -23,13 +26,19 @@ pub struct Peek<'a> {
     pub patience_seconds: u32,
 }
 
+pub struct Peeked<T> {
+    pub answers: Vec<(Ranks, T)>,
+    pub buffers: BTreeMap<Rank, Bytes>,
+    /// Why some target gave no answer.
+    pub fault: Option<Error>,
+}
+
 impl Peek<'_> {
-    /// The distinct answers, and an error if some target gave none.
-    pub async fn some<T: DeserializeOwned>(self, client: &Client) -> Result<(Vec<(Ranks, T)>, Option<Error>)> {
+    pub async fn some<T: DeserializeOwned>(self, client: &Client) -> Result<Peeked<T>> {
         let Self { name, arguments, targets, patience_seconds } = self;
         let query = Query { msg_type: name.into(), content: Json::of(&arguments) };
-        let Reply::Peeked { values, silent } = client.ask(Request::Peek { targets, query, patience_seconds }).await?
-        else {
+        let mut call = client.start(Request::Peek { targets, query, patience_seconds }, Vec::new());
+        let (Reply::Peeked { values, silent, with_buffer }, buffers) = call.next().await? else {
             return Err(unexpected());
         };
         let (mut answers, mut fault) = (Vec::new(), None);
@@ -44,11 +53,12 @@ impl Peek<'_> {
         }
         let silence =
             || Error::new(format!("{} gave no answer", silent.named())).hint("`%pxstatus` and `%pxstack` say why");
-        Ok((answers, fault.or_else(|| (!silent.is_empty()).then(silence))))
+        let fault = fault.or_else(|| (!silent.is_empty()).then(silence));
+        Ok(Peeked { answers, buffers: with_buffer.iter().zip(buffers).collect(), fault })
     }
 
-    pub async fn all<T: DeserializeOwned>(self, client: &Client) -> Result<Vec<(Ranks, T)>> {
-        let (answers, fault) = self.some(client).await?;
-        fault.map_or(Ok(answers), Err)
+    pub async fn all<T: DeserializeOwned>(self, client: &Client) -> Result<Peeked<T>> {
+        let mut peeked = self.some(client).await?;
+        peeked.fault.take().map_or(Ok(peeked), Err)
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use tpukernel_base::{Rank, Ranks, fold_equal};
 use tpukernel_steps::Launches;
 use tpukernel_wire::protocol::{CellId, Down, HostState, Json, Launch, Query, Reply, Value};
-use tpukernel_wire::to_json;
+use tpukernel_wire::{Frames, to_json};
 
 use crate::clients::Caller;
 use crate::guard::Guard;
@@ -33,6 +34,8 @@ pub struct Question {
     pub caller: Caller,
     pub kind: Kind,
     pub answers: BTreeMap<Rank, Json>,
+    /// A peek's answer may come with one.
+    pub buffers: BTreeMap<Rank, Bytes>,
     awaited: BTreeSet<Rank>,
     since: Instant,
 }
@@ -53,10 +56,10 @@ fn can_answer_peek(hosts: &Hosts, rank: Rank, now: Instant) -> bool {
     is_alive && !matches!(hosts.fitness(rank, now), Fitness::Unfit(unfit) if !matches!(unfit, Unfit::Stuck(_)))
 }
 
-pub fn fold_peeks(targets: &Ranks, answers: BTreeMap<Rank, Json>) -> Reply {
+pub fn fold_peeks(targets: &Ranks, answers: BTreeMap<Rank, Json>, with_buffer: Ranks) -> Reply {
     let silent = targets.without(&answers.keys().copied().collect());
     let values = fold_equal(answers).into_iter().map(|(ranks, value)| Value { ranks, value, buffers: 0 });
-    Reply::Peeked { values: values.collect(), silent }
+    Reply::Peeked { values: values.collect(), silent, with_buffer }
 }
 
 impl Questions {
@@ -73,7 +76,10 @@ impl Questions {
     pub fn open(&mut self, caller: Caller, kind: Kind, awaited: BTreeSet<Rank>, now: Instant) -> u64 {
         // A new controller must not take an answer to the old one's question for its own.
         self.last = self.last.max(ticket() >> 8) + 1;
-        self.open.insert(self.last, Question { caller, kind, answers: BTreeMap::new(), awaited, since: now });
+        self.open.insert(
+            self.last,
+            Question { caller, kind, answers: BTreeMap::new(), buffers: BTreeMap::new(), awaited, since: now },
+        );
         self.last
     }
 
@@ -107,10 +113,11 @@ impl Questions {
     }
 
     /// Says whether that was the last answer that its question waited for.
-    pub fn take_answer(&mut self, number: u64, rank: Rank, answer: Option<Json>) -> bool {
+    pub fn take_answer(&mut self, number: u64, rank: Rank, answer: Option<Json>, buffers: Frames) -> bool {
         let Some(question) = self.open.get_mut(&number) else { return false };
         question.awaited.remove(&rank);
         question.answers.extend(answer.map(|answer| (rank, answer)));
+        question.buffers.extend(buffers.into_iter().next().map(|buffer| (rank, buffer)));
         question.awaited.is_empty()
     }
 

@@ -152,10 +152,11 @@ pub(crate) fn grid(status: &Status) -> String {
             chips::bars(&host.chips)
         )
     };
-    let remarks: String = chips::summary(&status.hosts).iter().chain(&remarks(status)).map(|line| pre(line)).collect();
+    let remarks: String = remarks(status).iter().map(|remark| pre(remark)).collect();
     format!(
-        "<div><b>{}</b></div><div>{}</div>{remarks}",
+        "<div><b>{}</b></div><div>{}</div><div>{}</div>{remarks}",
         escape(&headline(status)),
+        escape(&chips::summary(&status.hosts).unwrap_or_default()),
         status.hosts.iter().map(tile).collect::<String>()
     )
 }

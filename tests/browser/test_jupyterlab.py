@@ -158,3 +158,19 @@ def test_cells_that_run_all_skipped_stay_unnumbered(lab):
     lab.open("skipped.ipynb", "tpukernel", ["1 / 0", "'skipped'"])
     lab.command("notebook:run-all-cells", wait=False)
     expect(lab.notebook.locator(".jp-InputPrompt")).to_have_text(["[1]:", "[ ]:"])
+
+
+def test_pictures_are_drawn_and_stay_in_a_notebook_that_is_not_trusted(lab):
+    lab.open("pictures.ipynb", "tpukernel")
+    lab.run("%%px --plot loss\nimport numpy as np\nfor step in range(1000): loss = rank / (step + 1)")
+    expect(lab.run("%pxshow np.arange(64.0).reshape(8, 8)")).to_contain_text("min 0, max 63, mean 31.5")
+    drawn = "[...document.querySelectorAll('.jp-Cell-outputArea img')].filter(image => image.naturalWidth).length == 3"
+    lab.page.wait_for_function(drawn)
+    lab.command("docmanager:save")
+    lab.close_all()
+    # Jupyter trusts only what it has signed, to the letter.
+    saved = (lab.user.folder / "pictures.ipynb").read_text()
+    (lab.user.folder / "from-a-colleague.ipynb").write_text(saved.replace("import numpy", "import  numpy"))
+    lab.command("docmanager:open", path="from-a-colleague.ipynb")
+    lab.page.wait_for_function(drawn)
+    assert not lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(1).trusted")

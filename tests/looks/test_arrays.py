@@ -202,6 +202,7 @@ def test_bad_input_is_named_and_changes_nothing(hosts):
         (np.array(["a"] * 4), split, None, "JAX has no arrays of"),
         ([1, 2], split, None, "holds no array"),
         (np.ones(4), "nonsense", None, "NameError"),
+        ([np.ones(4)] * 2, f"[{split}, NamedSharding(mesh, P())]", None, "one array with two shardings"),
         (np.ones(4), "3", None, "not a sharding"),
         (np.ones(4), split, "0-1", r"also spans JAX's processes \[1,3\]"),
         (np.ones(4), "NamedSharding(mesh, P('hosts' if rank else None))", None, r"not the same on \[0\] and"),

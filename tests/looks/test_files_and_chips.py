@@ -56,6 +56,8 @@ def test_folders_come_by_rank_and_equal_files_travel_once(three):
 def test_patterns_and_targets(three, kernel):
     with FrontEnd(three, kernel) as notebook:
         text = notebook.run(f"%pxfetch out/**/*.log nothing* -t 1 --to {kernel}").text
+        large = notebook.run(f"%pxfetch out/same.bin -t 0 --to {kernel}-large")
+    assert "| 4 MiB of 5 MiB" in str(large.messages) and "Fetching" not in large.text
     assert "[1] Nothing matches nothing*" in text
     assert files_in(three.folder / kernel) == {"1/own.log": b"rank 1", "1/deep/empty [1].log": b""}
 
@@ -151,3 +153,12 @@ def test_the_chips_show_while_their_service_is_there(three, port):
         three("interrupt", "--cell", three.status()["hosts"][0]["cell"])
         hang.communicate()
     wait_for_chips()
+
+
+def test_a_chart_outlives_a_host(three, tmp_path):
+    code = f"for loss in range(9 + rank): pass\n{until_file(tmp_path / 'go')}if rank == 2: os._exit(1)"
+    with FrontEnd(three) as notebook:
+        cell = notebook.begin(code, "--plot loss").wait_for("11 steps")
+        (tmp_path / "go").touch()
+        assert cell.wait().status == "error"
+    assert "max 10" in cell.text and "The last steps of rank 2 are missing" in cell.text

@@ -20,6 +20,7 @@ def holders(text):
 
 def test_memory_is_listed_by_holder_and_what_only_history_holds_is_freed(hosts, either_kernel):
     run, mem = either_kernel.cell, lambda flags="": either_kernel.run(f"%pxmem {flags}").text
+    run("globals().pop('_', None);")  # IPython leaves `_` alone once a loop has set it.
     run(f"params = {{'w': {MIB.format(3)}}}; alias = params['w']; shard = alias.addressable_data(0)")
     run(f"lonely = jnp.ones(1 << 18) if rank == 1 else None\nold = {MIB.format(2)}\nold")
     run("del old; 'precious'")
@@ -104,6 +105,26 @@ def test_loops_in_functions_are_drawn_and_the_functions_stay_as_they_were(hosts)
         hosts.run("1 / 0", plot="float(loss)")
 
 
+def test_each_variable_is_drawn_by_the_loop_that_sets_it(hosts, tmp_path):
+    def drawn(code, names):
+        text, _ = chart(hosts.run(code, plot=names, quiet=True))
+        return re.findall(r"(\d+) steps?,.* at (.*)\)|(\S+): last (\S+),", text)
+
+    hosts.run(
+        "loss = 99\ndef epoch():\n    for loss in (1, 2): pass\ndef call():\n    global seen; seen = time.time() > 0"
+    )
+    assert drawn("for lr in (5, 6, 7): epoch()", "loss,lr") == [
+        *[("3", "line 1", "", ""), ("", "", "lr", "7"), ("6", "line 3 in epoch", "", "")],
+        *[("", "", "loss", "2"), ("", "", "lr", "7")],
+    ]
+    assert drawn("for _ in range(4): call()", "seen") == [("4", "line 1", "", ""), ("", "", "seen", "1")]
+    (tmp_path / "trainer.py").write_text("def main():\n    for cost in (3, 4):\n        if cost > 3: return\n")
+    code = f"import sys; sys.path.append({str(tmp_path)!r})\nfrom trainer import main\nmain()"
+    assert drawn(code, "cost") == [("2", "line 2 in main", "", ""), ("", "", "cost", "4")]
+    code = "for step in range(4):\n    loss = step\n    if step == 1:\n        for loss in (8, 9): pass"
+    assert [each[:2] for each in drawn(code, "loss")[::2]] == [("4", "line 1"), ("2", "line 4")]
+
+
 def test_the_plot_never_waits_for_a_device_and_a_plotted_loop_stops_together(hosts, tmp_path):
     # Rank 0's result stays pending until it has passed the end of its loop, since the others wait for that.
     passed = tmp_path / "passed"
@@ -129,14 +150,17 @@ def test_the_plot_never_waits_for_a_device_and_a_plotted_loop_stops_together(hos
 
 
 def test_the_profile_of_a_running_cell_names_the_slow_host_and_xprof_loads_every_host(owner, training):
+    from xprof import profile_plugin
     from xprof.convert import raw_to_tool_data
 
     text = owner("profile", "--seconds", 1, "--to", "traces").stdout
     assert re.search(r"The others wait for rank 2: .* in Python", text), text
-    rows = {int(rank): list(map(int, rest)) for rank, *rest in re.findall(r"(?m)^(\d) " + r".*?\((\d+)%\)" * 3, text)}
+    rows = {int(rank): list(map(int, rest)) for rank, *rest in re.findall(r"(?m)^(\d) " + r".*?\((\d+)%\)" * 4, text)}
     assert sorted(rows) == [0, 1, 2, 3] and all(98 <= sum(shares) <= 102 for shares in rows.values())
     (run,) = (owner.folder / "traces/plugins/profile").iterdir()
     assert sorted(file.name for file in run.iterdir()) == [f"rank{rank}.xplane.pb" for rank in range(4)]
+    listed = profile_plugin.hosts_from_xplane_filenames([file.name for file in run.iterdir()], "trace_viewer")
+    assert sorted(listed) == [f"rank{rank}" for rank in range(4)]
     for file in sorted(run.iterdir()):
         events, _ = raw_to_tool_data.xspace_to_tool_data([str(file)], "trace_viewer", {})
         assert any("all-reduce" in event.get("name", "") for event in json.loads(events)["traceEvents"])
@@ -152,6 +176,14 @@ def test_a_cell_is_profiled_even_if_it_fails(owner, either_kernel):
     cell = either_kernel.run(f"%%pxprofile\n{code}")
     assert "[0-3] ran" in cell.text and "The others wait for rank 1:" in cell.text
     assert list(pictures(shown(cell, "text/html")[-1])) == ["Each host's time"]
+    # Only one host shares a collective with rank 1 here. The other two finish early, which is not time in Python.
+    either_kernel.cell(
+        "pairs = Mesh(np.array(jax.devices()[::2]).reshape(2, 2), ('a', 'b')); mean = jax.jit(jnp.mean)\n"
+        "y = jax.make_array_from_callback((2,), NamedSharding(pairs, P('a')), lambda _: np.ones(1, 'float32'))\n"
+        "mean(y).block_until_ready();"
+    )
+    text = either_kernel.run("%%pxprofile\ntime.sleep(0.5 * (rank == 1)); mean(y).block_until_ready();").text
+    assert "The others wait for rank 1:" in text, text
     failed = either_kernel.run(f"%%pxprofile\n{code}1 / 0", status="error").text
     assert "ZeroDivisionError" in failed and "The others wait for rank 1:" in failed
     assert len(list((owner.folder / re.search(r"is in (\S+)\. ", failed)[1]).iterdir())) == 4

@@ -43,7 +43,7 @@ def test_the_hang_is_found_and_fixed(user):
 
 def test_a_nan_a_leak_and_a_straggler_are_found(user):
     shown = execute(user, "looking-inside.ipynb")
-    assert "`loss` was first not finite at step 40" in shown
+    assert "`loss` was first not finite at step 12" in shown
     assert "40 NaN and 0 infinite, on rank 2. The first is at [640, 100]." in shown
-    assert re.search(r"\nhistory +4[78] +4[78] MiB", shown) and "Freed 24 MiB." in shown
+    assert re.search(r"\nhistory \(also features\) +16 +16 MiB", shown) and "Freed 4 MiB." in shown
     assert "The others wait for rank 1:" in shown

@@ -14,7 +14,7 @@ test-worker-versions: test-worker-oldest test-worker-newest
 test-worker-oldest test-worker-newest: test-worker-%: $(VENV) target/worker-%/.ready
 	target/worker-$*/bin/python -m pip install --quiet --no-compile --upgrade $(WORKER_PACKAGES_$*) cloudpickle ipywidgets
 	TPUKERNEL_TEST_PYTHON=$(abspath target/worker-$*)/bin/python $(RUN) python -m pytest $(PYTEST_FLAGS) \
-	  $(WORKER_TESTS_$*) tests/worker tests/steps
+	  $(WORKER_TESTS_$*) tests/worker tests/steps tests/looks/test_memory_and_speed.py
 
 target/worker-%/.ready: tests/worker/rules.mk
 	@version=$(WORKER_PYTHON_$*); python=; \

@@ -7,12 +7,11 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
 use tpukernel_base::text::count;
-use tpukernel_base::{Context, Error, Rank, Ranks, Result};
+use tpukernel_base::{Context, Error, ErrorKind, Rank, Ranks, Result};
 
 use self::folder::{Staging, Survey};
 use self::progress::Progress;
@@ -21,8 +20,8 @@ use crate::invocation::Invocation;
 use crate::peek::Peek;
 
 /// What one host sends at a time, and what all do. The controller holds one round.
-const PIECE: u64 = 2 << 20;
-const ROUND: u64 = 32 << 20;
+const PIECE: u64 = 4 << 20;
+const ROUND: u64 = 64 << 20;
 /// What a piece counts for at least, which bounds how many a round has.
 const SMALLEST_PIECE: u64 = 8 << 10;
 const PATIENCE_SECONDS: u32 = 300;
@@ -92,7 +91,7 @@ async fn ask_for(
     invocation: &Invocation,
     contents: &[Content],
     round: BTreeMap<Rank, Vec<Piece>>,
-) -> Outcome<Vec<(Piece, Vec<u8>)>> {
+) -> Outcome<Vec<(Bytes, Piece)>> {
     let wanted = |rank, pieces: &[Piece]| {
         Vec::from_iter(
             pieces.iter().map(|piece| json!([contents[piece.content].sources.get(rank), piece.offset, piece.length])),
@@ -102,14 +101,14 @@ async fn ask_for(
     let targets = Some(round.keys().copied().collect::<Ranks>().to_string());
     let peek =
         Peek { name: "files.read", arguments: json!({"pieces": pieces}), targets, patience_seconds: PATIENCE_SECONDS };
-    let answers = invocation.unless_interrupted(peek.all::<Vec<String>>(&invocation.client().await?)).await?;
+    let mut sent = invocation.unless_interrupted(peek.all::<()>(&invocation.client().await?)).await?.buffers;
     let mut arrived = Vec::new();
     for (rank, pieces) in round {
-        let sent = answers.iter().find(|(ranks, sent)| ranks.contains(rank) && sent.len() == pieces.len());
-        for (piece, data) in pieces.into_iter().zip(&sent.ok_or_else(crate::unexpected)?.1) {
-            arrived
-                .push((piece, BASE64_STANDARD.decode(data).context(format_args!("can't read what rank {rank} sent"))?));
+        let mut data = sent.remove(&rank).unwrap_or_default();
+        if data.len() as u64 != pieces.iter().map(|piece| piece.length).sum::<u64>() {
+            return Err(Error::new(format!("what rank {rank} sent was lost on the way")).hint("try again").into());
         }
+        arrived.extend(pieces.into_iter().map(|piece| (data.split_to(piece.length as usize), piece)));
     }
     Ok(arrived)
 }
@@ -125,10 +124,10 @@ async fn transfer(invocation: &Invocation, staging: Staging, contents: Vec<Conte
             return Ok(total);
         }
         let arrived = ask_for(invocation, &contents, round).await?;
-        let bytes = arrived.iter().map(|(piece, _)| piece.length).sum();
+        let bytes = arrived.iter().map(|(_, piece)| piece.length).sum();
         let (staging, contents) = (staging.clone(), contents.clone());
         let write = move || -> Result<Vec<u64>> {
-            for (Piece { content, offset, length }, data) in arrived {
+            for (data, Piece { content, offset, length }) in arrived {
                 staging.write(content, offset, &data)?;
                 lacking[content] -= length;
                 if lacking[content] == 0 {
@@ -158,10 +157,7 @@ pub async fn fetch(
         let (files, first) = (count(in_the_way.len(), "file"), first.display());
         invocation
             .confirm(
-                Error::of(
-                    tpukernel_base::ErrorKind::NeedsConsent,
-                    format!("{files} here would be replaced, such as {first}."),
-                ),
+                Error::of(ErrorKind::NeedsConsent, format!("{files} here would be replaced, such as {first}.")),
                 "Go ahead?",
             )
             .await?;

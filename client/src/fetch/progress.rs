@@ -1,4 +1,4 @@
-//! A progress bar that comes only if the work takes a while, and goes when it ends.
+//! A progress bar that comes only if the work takes several rounds, and goes when it ends.
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ impl<'a> Progress<'a> {
 
     pub fn advance(&mut self, bytes: u64) {
         self.done += bytes;
-        if self.drawn.elapsed() < PERIOD || self.done >= self.total {
+        if (self.display_id.is_some() && self.drawn.elapsed() < PERIOD) || self.done >= self.total {
             return;
         }
         self.drawn = Instant::now();

@@ -54,7 +54,7 @@ impl Fetch {
         let targets = self.hosts.targets.clone().or(invocation.settings().targets);
         if self.now {
             let peek = Peek { name, arguments, targets, patience_seconds: LISTING_SECONDS };
-            return invocation.slow("Listing the files", peek.all(&invocation.client().await?)).await;
+            return Ok(invocation.slow("Listing the files", peek.all(&invocation.client().await?)).await?.answers);
         }
         let task = Task::Call { name: "files".into(), arguments: Json::of(&arguments) };
         let finished = follow::call(invocation, task, Buffers::default(), targets).await?;

@@ -60,7 +60,9 @@ pub struct Page {
 impl Page {
     fn styled(&mut self, line: &str, style: &str) {
         self.text += &format!("{line}\n");
-        self.html += &format!("<div style=\"{style}\">{}</div>", escape(line));
+        let marked = |(at, part)| if at % 2 == 1 { format!("<code>{}</code>", escape(part)) } else { escape(part) };
+        self.html +=
+            &format!("<div style=\"{style}\">{}</div>", String::from_iter(line.split('`').enumerate().map(marked)));
     }
 
     pub fn heading(&mut self, line: &str) {

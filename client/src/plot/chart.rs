@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use tpukernel_base::Rank;
 use tpukernel_base::text::{bar, count};
+use tpukernel_base::{Rank, Ranks};
 
 use super::curve::{Curve, Loop, Point, Recording};
 use crate::pictures::{Anchor, Area, BLUE, ORANGE, Page, RED, Svg, rounded};
@@ -67,21 +67,21 @@ fn add_panel(page: &mut Page, name: &str, curve: &Curve, steps: u64) {
     let at = |bin: u64, value: f64| {
         format!("{:.1},{:.1} ", x(bin), area.bottom() - 3.0 - scale.share(value) * (area.height - 6.0))
     };
-    let band = |colour: &str, edges: fn(&Point) -> (f64, f64)| {
+    let band = |colour: &str, opacity: f64, edges: fn(&Point) -> (f64, f64)| {
         let upper = curve.points.iter().map(|(bin, point)| at(*bin, edges(point).1));
         let lower = curve.points.iter().rev().map(|(bin, point)| at(*bin, edges(point).0));
         let points = String::from_iter(upper.chain(lower));
         format!(
-            "<polygon points='{points}' fill='{colour}' fill-opacity='.35' stroke='{colour}' stroke-opacity='.6' stroke-width='.7'/>"
+            "<polygon points='{points}' fill='{colour}' fill-opacity='{opacity}' stroke='{colour}' stroke-width='.8'/>"
         )
     };
     svg.frame(area);
     if curve.width > 1.0 {
-        svg.add(&band(BLUE, |point| point.extremes));
+        svg.add(&band(BLUE, if curve.hosts_differ { 0.08 } else { 0.3 }, |point| point.extremes));
     }
     if curve.hosts_differ {
-        svg.add(&band(ORANGE, |point| point.hosts));
-        svg.coloured_text((area.right() - 4.0, area.y + 10.0), Anchor::End, "■ hosts differ", ORANGE);
+        svg.add(&band(ORANGE, 0.35, |point| point.hosts));
+        svg.coloured_text((area.x + area.width / 2.0, area.bottom() + 10.0), Anchor::Middle, "■ hosts differ", ORANGE);
     }
     let line = String::from_iter(curve.points.iter().map(|(bin, point)| at(*bin, point.mean)));
     // With its first point twice, a line of one point is a dot.
@@ -144,7 +144,7 @@ pub fn page(recordings: &BTreeMap<Rank, Rc<Recording>>, is_final: bool) -> Page 
     }
     for problem in distinct(recordings.values().flat_map(|recording| &recording.problems)) {
         let ranks = recordings.iter().filter(|(_, recording)| recording.problems.contains(problem));
-        page.alert(&format!("{} {problem}", ranks.map(|(rank, _)| *rank).collect::<tpukernel_base::Ranks>().label()));
+        page.alert(&format!("{} {problem}", ranks.map(|(rank, _)| *rank).collect::<Ranks>().label()));
     }
     page
 }

@@ -66,7 +66,7 @@ impl Plot {
         let patience = Duration::from_secs(2 * u64::from(PATIENCE_SECONDS));
         let answers = tokio::time::timeout(patience, peek.some::<Option<Recording>>(&self.client)).await;
         let (mut recordings, mut silent) = (self.recordings.borrow_mut(), self.targets.clone());
-        for (ranks, recording) in answers.into_iter().flatten().flat_map(|(answers, _)| answers) {
+        for (ranks, recording) in answers.into_iter().flatten().flat_map(|peeked| peeked.answers) {
             if let Some(recording) = recording.map(Rc::new) {
                 recordings.extend(ranks.iter().map(|rank| (rank, recording.clone())));
                 silent = silent.without(&ranks);

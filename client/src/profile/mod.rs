@@ -17,7 +17,7 @@ use crate::fetch::{self, Listed};
 use crate::follow;
 use crate::front_end::Outcome;
 use crate::invocation::Invocation;
-use crate::peek::Peek;
+use crate::peek::{Peek, Peeked};
 use crate::pictures::Page;
 use crate::socket::Buffers;
 
@@ -30,7 +30,7 @@ const WRITING_SECONDS: u32 = 1800;
 #[derive(Deserialize)]
 struct Written {
     file: Listed,
-    seconds: f64,
+    window: xplane::Window,
 }
 
 pub struct Trace<'a> {
@@ -90,7 +90,8 @@ impl<'a> Trace<'a> {
     /// Stops the trace and brings it to `to`. With `settle`, hosts first wait for what their devices still compute.
     pub async fn finish(&self, to: &str, settle: bool) -> Outcome<Page> {
         let peek = self.peek("profile.stop", json!({"settle": settle}), WRITING_SECONDS);
-        let (written, fault) = self.invocation.slow("Writing the trace", peek.some::<Written>(&self.client)).await?;
+        let Peeked { answers: written, fault, .. } =
+            self.invocation.slow("Writing the trace", peek.some::<Written>(&self.client)).await?;
         match fault {
             Some(fault) if written.is_empty() => return Err(fault.during("the profile is lost").into()),
             Some(fault) => self.invocation.warn(format!("Warning: the profile lacks some hosts: {}\n", fault.message)),
@@ -104,8 +105,8 @@ impl<'a> Trace<'a> {
         let folder = self.invocation.path(to);
         fetch::fetch(self.invocation, folder.clone(), files.collect(), false).await?;
 
-        let traces = Vec::from_iter(each().map(|(rank, written)| (rank, folder.join(name(rank)), written.seconds)));
-        let read_all = move || traces.iter().map(|(rank, file, seconds)| Ok((*rank, read(file, *seconds)?))).collect();
+        let traces = Vec::from_iter(each().map(|(rank, written)| (rank, folder.join(name(rank)), written.window)));
+        let read_all = move || traces.iter().map(|(rank, file, window)| Ok((*rank, read(file, *window)?))).collect();
         let times: Vec<_> = self.invocation.blocking("Reading the trace", read_all).await?;
         let mut page = report::page(&times);
         let hosts: Ranks = times.iter().map(|(rank, _)| *rank).collect();
@@ -115,7 +116,7 @@ impl<'a> Trace<'a> {
     }
 }
 
-fn read(file: &Path, seconds: f64) -> Result<xplane::Times> {
+fn read(file: &Path, window: xplane::Window) -> Result<xplane::Times> {
     let bytes = std::fs::read(file).context(format_args!("can't read {}", file.display()))?;
-    xplane::times(&bytes, seconds).context(format_args!("{} is no trace that tpukernel can read", file.display()))
+    xplane::times(&bytes, window).context(format_args!("{} is no trace that tpukernel can read", file.display()))
 }

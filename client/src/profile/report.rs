@@ -4,18 +4,18 @@ use tpukernel_base::text::count;
 use tpukernel_base::{Rank, Ranks};
 
 use super::xplane::Times;
-use crate::pictures::{Anchor, Area, BLUE, GREEN, ORANGE, Page, Row, Svg, rounded};
+use crate::pictures::{Anchor, Area, BLUE, GREEN, GREY, ORANGE, Page, RED, Row, Svg, rounded};
 
-/// A host is waited for if the others spend this much more of the trace in collectives.
+/// A host is waited for if the others spend this much more of the trace in collectives, or idle.
 const NOTABLE: f64 = 0.1;
 const MOST_OPEN_ROWS: usize = 8;
-const KINDS: [(&str, &str); 3] = [("compute", GREEN), ("collectives", BLUE), ("Python", ORANGE)];
+const KINDS: [(&str, &str); 4] = [("compute", GREEN), ("collectives", BLUE), ("Python", ORANGE), ("idle", GREY)];
 
-fn parts(times: &Times) -> [f64; 3] {
-    [times.compute, times.collectives, times.python]
+fn parts(times: &Times) -> [f64; 4] {
+    [times.compute, times.collectives, times.python, times.idle]
 }
 
-fn shares(times: &Times) -> [f64; 3] {
+fn shares(times: &Times) -> [f64; 4] {
     let total = parts(times).iter().sum::<f64>().max(f64::MIN_POSITIVE);
     parts(times).map(|part| part / total)
 }
@@ -30,16 +30,21 @@ fn median(figures: impl Iterator<Item = f64>) -> f64 {
     figures.get(figures.len() / 2).copied().unwrap_or(0.0)
 }
 
-/// The slowest host comes last to each collective, and so spends the least time in them.
+/// The slowest host comes last to each collective and to the cell's end, and so waits the least.
 fn stragglers(hosts: &[(Rank, Times)]) -> Option<(Ranks, String)> {
+    let wait = |(_, times): &(Rank, Times)| times.collectives + times.idle;
     let taking_part = Vec::from_iter(hosts.iter().filter(|(_, times)| times.collectives > 0.0));
-    let least = taking_part.iter().map(|(_, times)| times.collectives).reduce(f64::min)?;
-    let usual = median(taking_part.iter().map(|(_, times)| times.collectives));
-    if usual - least < NOTABLE * median(taking_part.iter().map(|(_, times)| parts(times).iter().sum())) {
-        return None;
-    }
+    let waits = || taking_part.iter().copied().map(wait);
+    let (least, most) = waits().reduce(f64::min).zip(waits().reduce(f64::max))?;
+    let notable = NOTABLE * median(taking_part.iter().map(|(_, times)| parts(times).iter().sum()));
+    let longer = [median(waits()), most].into_iter().find(|longer| longer - least >= notable)?;
     let (slow, others): (Vec<&(Rank, Times)>, Vec<_>) =
-        taking_part.iter().partition(|(_, times)| times.collectives < least + (usual - least) / 2.0);
+        taking_part.iter().partition(|host| wait(host) < least.midpoint(longer));
+    if slow.len() > others.len() {
+        let ranks: Ranks = others.iter().map(|(rank, _)| *rank).collect();
+        let verb = ranks.agree("waits", "wait");
+        return Some((Ranks::default(), format!("Only {} {verb}, for some or all of the others.", ranks.named())));
+    }
     let typical = |hosts: &[&(Rank, Times)], kind: usize| median(hosts.iter().map(|(_, times)| parts(times)[kind]));
     let excess = |kind| typical(&slow, kind) - typical(&others, kind);
     let kind = if excess(0) > excess(2) { 0 } else { 2 };
@@ -52,7 +57,7 @@ fn stragglers(hosts: &[(Rank, Times)]) -> Option<(Ranks, String)> {
 
 /// A column for each host.
 fn picture(hosts: &[(Rank, Times)], slow: &Ranks) -> Svg {
-    let area = Area { x: 40.0, y: 20.0, width: (hosts.len() as f64 * 60.0).clamp(240.0, 640.0), height: 110.0 };
+    let area = Area { x: 40.0, y: 20.0, width: (hosts.len() as f64 * 60.0).clamp(300.0, 640.0), height: 110.0 };
     let mut svg = Svg::new(area.right() + 20.0, 150.0, "Each host's time");
     let mut left = area.x;
     for (name, colour) in KINDS {
@@ -75,7 +80,7 @@ fn picture(hosts: &[(Rank, Times)], slow: &Ranks) -> Svg {
         }
         let at = (area.x + (across.0 + across.1) / 2.0 * area.width, area.bottom() + 10.0);
         if slow.contains(*rank) {
-            svg.coloured_text(at, Anchor::Middle, &rank.to_string(), crate::pictures::RED);
+            svg.coloured_text(at, Anchor::Middle, &rank.to_string(), RED);
         } else if column % labelled == 0 && !near_slow(column) {
             svg.text(at, Anchor::Middle, &rank.to_string());
         }
@@ -115,7 +120,7 @@ pub fn page(hosts: &[(Rank, Times)]) -> Page {
     if rows.len() > MOST_OPEN_ROWS {
         rows.sort_by_key(|row| row.remark.is_empty());
     }
-    page.table(&["rank", "compute", "collectives", "Python"], &rows, MOST_OPEN_ROWS);
+    page.table(&["rank", "compute", "collectives", "Python", "idle"], &rows, MOST_OPEN_ROWS);
     page
 }
 
@@ -124,8 +129,12 @@ mod tests {
     use super::*;
 
     fn named(times: &[[f64; 3]]) -> Option<String> {
-        let hosts =
-            (0..).zip(times.iter().map(|&[compute, collectives, python]| Times { compute, collectives, python }));
+        let hosts = (0..).zip(times.iter().map(|&[compute, collectives, python]| Times {
+            compute,
+            collectives,
+            python,
+            idle: 0.0,
+        }));
         stragglers(&Vec::from_iter(hosts)).map(|(_, sentence)| sentence)
     }
 
@@ -138,6 +147,12 @@ mod tests {
         );
         let two = named(&[[2.0, 1.0, 7.0], usual, usual, [2.0, 1.5, 6.5], usual]).unwrap();
         assert!(two.contains("ranks 0,3: 7 s in Python"), "{two}");
+    }
+
+    #[test]
+    fn a_few_that_wait_are_not_taken_for_nobody() {
+        let busy = [2.0, 1.0, 7.0];
+        assert_eq!(named(&[[2.0, 7.0, 1.0], busy, busy]).unwrap(), "Only rank 0 waits, for some or all of the others.");
     }
 
     #[test]

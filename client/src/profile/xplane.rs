@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use prost::{DecodeError, Message};
+use serde::Deserialize;
 
 const TPU_PLANE: &str = "/device:TPU:";
 const TPU_OPERATIONS: &str = "XLA Ops";
@@ -90,6 +91,13 @@ struct Metadata {
     stats: Vec<Stat>,
 }
 
+/// How long a host traced, and how long it had been out of its cell by then.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Window {
+    seconds: f64,
+    since_cell: f64,
+}
+
 /// In seconds, as the mean of the host's devices.
 #[derive(Debug, Default, PartialEq)]
 pub struct Times {
@@ -97,6 +105,8 @@ pub struct Times {
     pub collectives: f64,
     /// No operation ran, so the device waited for its host.
     pub python: f64,
+    /// The host had finished its cell, and its devices their work.
+    pub idle: f64,
 }
 
 /// `name` is a category such as `all-reduce fusion`, an operation such as `all-gather-start.3`, or its line of HLO.
@@ -164,8 +174,7 @@ fn spans_by_device(space: &Space) -> BTreeMap<(usize, i64), Vec<Span>> {
     devices
 }
 
-/// `seconds` is how long the host traced.
-pub fn times(trace: &[u8], seconds: f64) -> Result<Times, DecodeError> {
+pub fn times(trace: &[u8], Window { seconds, since_cell }: Window) -> Result<Times, DecodeError> {
     let mut devices = spans_by_device(&Space::decode(trace)?);
     let (count, mut busy, mut collectives) = (devices.len().max(1) as f64, 0.0, 0.0);
     for spans in devices.values_mut() {
@@ -173,7 +182,10 @@ pub fn times(trace: &[u8], seconds: f64) -> Result<Times, DecodeError> {
         busy += covered(spans.iter()) / count;
         collectives += covered(spans.iter().filter(|span| span.2)) / count;
     }
-    Ok(Times { compute: (busy - collectives).max(0.0), collectives, python: (seconds - busy).max(0.0) })
+    // A trace counts from its own start.
+    let last_end = devices.values().flatten().map(|span| span.1).max().unwrap_or(0) as f64 * 1e-12;
+    let idle = since_cell.min(seconds - last_end).max(0.0);
+    Ok(Times { compute: (busy - collectives).max(0.0), collectives, python: (seconds - busy - idle).max(0.0), idle })
 }
 
 #[cfg(test)]
@@ -189,7 +201,7 @@ mod tests {
             duration_ps: seconds * 10i64.pow(12),
             stats: Vec::new(),
         };
-        let line = |name: &str, events| Line { name: name.into(), timestamp_ns: 5, events };
+        let line = |name: &str, events| Line { name: name.into(), timestamp_ns: 0, events };
         let plane = Plane {
             name: "/device:TPU:0".into(),
             lines: vec![
@@ -211,7 +223,8 @@ mod tests {
             ]),
         };
         let trace = Space { planes: vec![plane] }.encode_to_vec();
-        assert_eq!(times(&trace, 10.0).unwrap(), Times { compute: 4.0, collectives: 3.0, python: 3.0 });
-        assert!(times(&trace[..trace.len() - 1], 10.0).is_err());
+        let window = Window { seconds: 10.0, since_cell: 5.0 };
+        assert_eq!(times(&trace, window).unwrap(), Times { compute: 4.0, collectives: 3.0, python: 2.0, idle: 1.0 });
+        assert!(times(&trace[..trace.len() - 1], window).is_err());
     }
 }

@@ -64,9 +64,12 @@ pub fn draw<'a>(page: &mut Page, plane: &Plane, held: impl Iterator<Item = (&'a 
             .filter_map(|(axis, (start, stop))| Some(format!("{start}:{stop} of axis {}", (*axis)?)));
         format!("{} {} {}", ranks.label(), ranks.agree("holds", "hold"), Vec::from_iter(edges).join(", "))
     };
+    // The golden angle keeps neighbours apart. Thin parts get one ramp, which shows their order.
+    let highest = parts.iter().filter_map(|(_, ranks)| ranks.first()).max().unwrap_or(0).max(1);
+    let is_thin = parts.iter().map(|(part, _)| tile(part)).any(|tile| tile.width.min(tile.height) < Svg::LINE / 2.0);
+    let hue_step = if is_thin { 300.0 / f64::from(highest) } else { 137.5 };
     for held @ (part, ranks) in &parts {
-        // By the golden angle, so that neighbours never look alike.
-        let hue = (f64::from(ranks.first().unwrap_or(0)) * 137.5 + 210.0) % 360.0;
+        let hue = (f64::from(ranks.first().unwrap_or(0)) * hue_step + 210.0) % 360.0;
         svg.fill(tile(part), &format!("hsl({hue:.0},60%,72%)"), &line(held));
     }
     let mut labels = Vec::new();

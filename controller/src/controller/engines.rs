@@ -63,8 +63,8 @@ pub fn take_link_message(parts: &mut Parts, step: &mut Step, peer: PeerId, messa
 fn take_from_host(parts: &mut Parts, step: &mut Step, rank: Rank, message: FromHost) -> Result<(), WireError> {
     match message {
         FromHost::Report { cell, seq, events, buffers } => parts.take_report(step, cell, rank, seq, events, buffers),
-        FromHost::Answer { question, answer } => {
-            parts.may_advance |= parts.questions.take_answer(question, rank, answer)
+        FromHost::Answer { question, answer, buffers } => {
+            parts.may_advance |= parts.questions.take_answer(question, rank, answer, buffers)
         }
         FromHost::Comm { cell, comm, buffers } => {
             let owner = parts.cells.index().get(cell).map(|indexed| indexed.summary.owner.client.as_str());

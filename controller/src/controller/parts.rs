@@ -395,11 +395,14 @@ impl Parts {
         }
     }
 
-    fn answer(&mut self, step: &mut Step, Question { caller, kind, answers, .. }: Question) {
+    fn answer(&mut self, step: &mut Step, Question { caller, kind, answers, buffers, .. }: Question) {
         let answer = match kind {
             Kind::Status => return self.clients.reply_at_once(step, caller, &Reply::Status(self.status(step))),
             Kind::Query => Ok(Reply::Answer(answers.into_values().next())),
-            Kind::Peek(targets, _) => Ok(fold_peeks(&targets, answers)),
+            Kind::Peek(targets, _) => {
+                let reply = fold_peeks(&targets, answers, buffers.keys().copied().collect());
+                return self.clients.reply(step, caller, &reply, buffers.into_values().collect());
+            }
             Kind::Stacks(targets) => Ok(Reply::Shown {
                 text: fold_stacks(&self.hosts, &self.guard, step.now, &targets, &answers),
                 html: None,

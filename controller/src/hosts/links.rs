@@ -31,6 +31,7 @@ pub enum FromHost {
     Answer {
         question: u64,
         answer: Option<Json>,
+        buffers: Frames,
     },
     Comm {
         cell: CellId,
@@ -159,7 +160,7 @@ impl Hosts {
         let up = message.content().or_else(|fault| self.salvage(rank, &message, seq, fault))?;
         let for_others = match up {
             Up::Report { cell, events } => Some(FromHost::Report { cell, seq, events, buffers }),
-            Up::Answer { question, answer } => Some(FromHost::Answer { question, answer }),
+            Up::Answer { question, answer } => Some(FromHost::Answer { question, answer, buffers }),
             Up::Comm { cell, comm } => Some(FromHost::Comm { cell, comm, buffers }),
             Up::Relay(channel) => Some(FromHost::Relay(channel, self.session.key.open(buffers)?)),
             Up::Steps(report) => Some(FromHost::Steps(report)),

@@ -28,7 +28,7 @@ class History:
 
     def errors(self) -> list[Any]:
         shell, outcome = self._shell, self._shell.last_execution_result
-        kept = [shell.InteractiveTB.tb, outcome and outcome.error_in_exec]
+        kept = [getattr(shell.InteractiveTB, "tb", None), outcome and outcome.error_in_exec]
         return [each for each in (*kept, *(getattr(sys, name, None) for name in LAST_ERROR)) if each is not None]
 
     def forget_result(self, result: object) -> None:
@@ -56,8 +56,7 @@ class History:
 @probe("IPython", "`%pxmem` can't name or free what `Out` and the last traceback hold")
 def history() -> History:
     shell = sys.modules["IPython"].get_ipython()
-    require(shell, "last_execution_result", "user_ns_hidden")
-    require(shell.InteractiveTB, "tb")
+    require(shell, "last_execution_result", "user_ns_hidden", "InteractiveTB")
     require(shell.history_manager, "output_hist")
     require(shell.displayhook, *UNDERSCORES)
     return History(shell)

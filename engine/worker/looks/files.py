@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import glob
 import hashlib
 import itertools
@@ -94,7 +93,7 @@ def run(shell: object, buffers: object, paths: list[str]) -> Answer:
         raise plain(ValueError(f"nothing was fetched: {refusal}"), refusal.hint) from None
 
 
-def read(pieces: dict[str, list[tuple[str, int, int]]]) -> list[str]:
+def read(pieces: dict[str, list[tuple[str, int, int]]]) -> bytes:
     """`pieces` has each rank's files, offsets and lengths."""
     sent = []
     for source, offset, length in pieces.get(RANK, ()):
@@ -106,5 +105,5 @@ def read(pieces: dict[str, list[tuple[str, int, int]]]) -> list[str]:
             raise Refusal(f"{source} can't be read any more: {cause.strerror}", "try again") from None
         if len(data) < length:
             raise Refusal(f"{source} got shorter while it was being fetched", "try again")
-        sent.append(base64.b64encode(data).decode())
-    return sent
+        sent.append(data)
+    return b"".join(sent)

@@ -5,8 +5,8 @@
         log(batch)                          try:
                                                 log(batch)
                                             finally:
-                                                NOTES[0]()
-                                                NOTES[1](loss)
+                                                NOTES[1]()
+                                                NOTES[2](loss)
 
 Each call ignores a `NameError`, so such code also runs where the notes are not, as after being saved and restored.
 """
@@ -27,42 +27,41 @@ from ..fresh_imports import STANDARD_LIBRARY, lies_among_packages
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
+IMPORTS = (ast.Import, ast.ImportFrom)
 Loop = ast.For | ast.AsyncFor | ast.While
-# Is given a loop's place and the names to note in it. Gives the numbers of its notes: for a pass, then for each name.
-Register = Callable[[str, list[str]], list[int]]
+# Is given a loop's place, and the names to note in it, each with whether the loop sets it. Gives the numbers of its
+# notes: for a pass, then for each name.
+Register = Callable[[str, dict[str, bool]], list[int]]
 
 
 def root_of(name: str) -> str:
     return name.partition(".")[0].partition("[")[0].strip()
 
 
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+def _own_nodes(node: ast.AST, without: tuple[type, ...] = ()) -> Iterator[ast.AST]:
     """It and all within it that belong to the same scope."""
     yield node
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, SCOPES + COMPREHENSIONS):
-            yield from _own_nodes(child)
+        if not isinstance(child, SCOPES + COMPREHENSIONS + without):
+            yield from _own_nodes(child, without)
 
 
 def _sets(node: ast.AST, name: str) -> bool:
-    """Whether it assigns to `name`, or to what that is a part of."""
-    if isinstance(node, SCOPES):
-        return False
-    stored = (each for each in _own_nodes(node) if isinstance(getattr(each, "ctx", None), ast.Store))
+    """Whether it assigns to `name`, or to what that is a part of, outside the loops within it."""
+    stored = (each for each in _own_nodes(node, LOOPS) if isinstance(getattr(each, "ctx", None), ast.Store))
     return any(f"{name}.".startswith((f"{target}.", f"{target}[")) for target in map(ast.unparse, stored))
 
 
-def _innermost(scope: ast.AST, is_wanted: Callable[[Loop], bool]) -> list[Loop]:
-    def within(node: ast.AST) -> list[Loop]:
-        return [each for each in _own_nodes(node) if isinstance(each, LOOPS) and each is not node and is_wanted(each)]
-
-    return [loop for loop in within(scope) if not within(loop)]
+def _loops_in(node: ast.AST) -> list[Loop]:
+    return [each for each in _own_nodes(node) if isinstance(each, LOOPS) and each is not node]
 
 
-def _loops_that_set(scope: ast.AST, name: str) -> list[Loop]:
-    return _innermost(
-        scope, lambda loop: any(_sets(each, name) for each in (getattr(loop, "target", loop), *loop.body))
-    )
+def _placed_at(statement: ast.stmt, code: str) -> list[ast.stmt]:
+    tree = ast.parse(code)
+    for node in (node for node in ast.walk(tree) if hasattr(node, "lineno")):
+        vars(node).update(lineno=statement.lineno, end_lineno=statement.lineno, col_offset=0, end_col_offset=0)
+    return tree.body
 
 
 def _code_within(code: CodeType) -> Iterator[CodeType]:
@@ -94,37 +93,40 @@ class LoopNotes(ast.NodeTransformer):
 
     def __init__(self, names: list[str], notes: str, register: Register, is_ours: Callable[[], bool]) -> None:
         self._names, self._notes, self._register, self._is_ours = names, notes, register, is_ours
-        self._has_searched = False
+        # The names that no loop of the cell's own sets.
+        self._sought: list[str] = []
         # The trees in which functions were changed, as they were before.
         self._originals: list[ast.Module] = []
         self._swapped: dict[CodeType, CodeType] = {}
 
-    def _add(self, loop: Loop, names: list[str], place: str) -> None:
+    def _add(self, loop: Loop, names: dict[str, bool], place: str) -> None:
         numbers = self._register(f"the loop at {place.format(line=loop.lineno)}", names)
         calls = zip(numbers, ["", *map(root_of, names)], strict=True)
         code = "".join(f"try: {self._notes}[{number}]({root})\nexcept NameError: pass\n" for number, root in calls)
-        notes = ast.parse(code).body
+        notes = _placed_at(loop.body[-1], code)
         # A pass counts once it has set one of them, however it then ends.
-        setting = (at for at, each in enumerate(loop.body) if any(_sets(each, name) for name in names))
-        at = next(setting, len(loop.body) - 1)
-        has_exit = any(isinstance(each, ast.Break | ast.Continue | ast.Return) for each in _own_nodes(loop.body[at]))
-        start = at if has_exit else at + 1
-        rest, last = loop.body[start:], loop.body[-1]
-        for node in (node for note in notes for node in ast.walk(note) if hasattr(node, "lineno")):
-            vars(node).update(lineno=last.lineno, end_lineno=last.lineno, col_offset=0, end_col_offset=0)
+        statements = ((at, each) for at, each in enumerate(loop.body) if not isinstance(each, SCOPES))
+        setting = (at for at, each in statements if any(_sets(each, name) for name in names))
+        at = next(setting, None)
+        if at is None:
+            start = 0  # It is the loop's own variable, or a call sets it.
+        else:
+            has_exit = any(isinstance(each, EXITS) for each in _own_nodes(loop.body[at]))
+            start = at if has_exit else at + 1
+        rest = loop.body[start:]
         loop.body[start:] = [ast.copy_location(ast.Try(rest, [], [], notes), rest[0])] if rest else notes
 
-    def _add_to_scope(self, scope: ast.AST, place: str) -> bool:
-        """A name that no loop here sets is noted in those that set the others."""
-        by_name = {name: _loops_that_set(scope, name) for name in self._names}
-        loops = dict.fromkeys(loop for loops in by_name.values() for loop in loops)
+    def _add_to_scope(self, scope: ast.AST, place: str, sought: list[str]) -> bool:
+        """Changes the loops that set one of `sought`. A name that no loop here sets is noted in each of those."""
+        setting = {name: [loop for loop in _loops_in(scope) if _sets(loop, name)] for name in self._names}
+        loops = dict.fromkeys(loop for name in sought for loop in setting[name])
         for loop in loops:
-            self._add(loop, [name for name, own in by_name.items() if loop in own or not own], place)
+            self._add(loop, {name: bool(own) for name, own in setting.items() if loop in own or not own}, place)
         return bool(loops)
 
     def _add_to_functions(self, tree: ast.Module) -> bool:
         functions = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
-        return sum(self._add_to_scope(each, f"line {{line}} in {each.name}") for each in functions) > 0
+        return sum(self._add_to_scope(each, f"line {{line}} in {each.name}", self._sought) for each in functions) > 0
 
     def _swap_in_file(self, file: str, functions: list[FunctionType]) -> None:
         """Only code that its source still compiles to is replaced."""
@@ -141,8 +143,9 @@ class LoopNotes(ast.NodeTransformer):
                     self._swapped.update((new, old) for old, new in twins.items())
                     function.__code__ = twin
 
-    def _swap_earlier_functions(self) -> None:
-        roots, by_file = set(map(root_of, self._names)), dict[str, list[FunctionType]]()
+    def swap_functions(self) -> None:
+        """Changes the functions that exist already. It is note 0, which the cell calls after its imports."""
+        roots, by_file = set(map(root_of, self._sought)), dict[str, list[FunctionType]]()
         verdicts: dict[str, bool] = {}
         for function in _functions():
             file = (code := function.__code__).co_filename
@@ -154,17 +157,22 @@ class LoopNotes(ast.NodeTransformer):
             self._swap_in_file(file, functions)
 
     def visit(self, tree: Any) -> Any:
-        if not self._is_ours() or not isinstance(tree, ast.Module) or self._add_to_scope(tree, "line {line}"):
+        if not self._is_ours() or not isinstance(tree, ast.Module):
             return tree
-        original = copy.deepcopy(tree)
-        if self._add_to_functions(tree):
-            self._originals.append(original)
-        if not self._has_searched:
-            self._has_searched = True
-            self._swap_earlier_functions()
-        # The cell's loops may call something that sets them.
-        for loop in _innermost(tree, lambda loop: True):
-            self._add(loop, self._names, "line {line}")
+        loops = _loops_in(tree)
+        self._sought = [name for name in self._names if not any(_sets(loop, name) for loop in loops)]
+        if not self._add_to_scope(tree, "line {line}", self._names):
+            # They may call something that sets them.
+            for loop in (loop for loop in loops if not _loops_in(loop)):
+                self._add(loop, dict.fromkeys(self._names, False), "line {line}")
+        if self._sought:
+            original = copy.deepcopy(tree)
+            if self._add_to_functions(tree):
+                self._originals.append(original)
+            self.swap_functions()
+            for at in range(len(tree.body) - 1, 0, -1):
+                if isinstance(tree.body[at - 1], IMPORTS) and not isinstance(tree.body[at], IMPORTS):
+                    tree.body[at:at] = _placed_at(tree.body[at - 1], f"{self._notes}[0]()")
         return tree
 
     def _without_notes(self, code: CodeType) -> CodeType:

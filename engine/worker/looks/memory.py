@@ -46,11 +46,14 @@ def _buffers(array: Any) -> Iterator[tuple[Buffer, int]]:
     # An array keeps its list of shards. Being its own shard, it would then outlive `del`.
     is_single = len(array.sharding.device_set) == 1
     for data in [array] if is_single else [shard.data for shard in array.addressable_shards]:
+        device = next(iter(data.sharding.device_set))
+        if data.sharding.memory_kind not in (None, device.default_memory().kind):  # It was offloaded to the host.
+            continue
         try:
             address = id(data) if is_pending(data) else data.unsafe_buffer_pointer()
         except (RuntimeError, ValueError):  # Its computation failed, or another thread has donated it.
             address = id(data)
-        yield (next(iter(data.sharding.device_set)).id, address), data.nbytes
+        yield (device.id, address), data.nbytes
 
 
 class _Census:

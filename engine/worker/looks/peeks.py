@@ -34,12 +34,16 @@ def start(question: int, query: dict[str, Any]) -> None:
         return encode({"answer": {"question": question, "answer": answer}})
 
     def run() -> None:
+        buffers = []
         try:
-            answer = message({"ok": _carry_out(**query)})
+            value = _carry_out(**query)
+            if isinstance(value, bytes):
+                value, buffers = None, [value]
+            answer = message({"ok": value})
         except Refusal as refusal:
             answer = message({"failure": {"message": str(refusal), "hint": refusal.hint}})
         except BaseException as error:  # The client waits for an answer.
             answer = message({"failure": {"message": f"{type(error).__name__}: {error}"}})
-        channel.send(0, answer)
+        channel.send(0, answer, buffers)
 
     threading.Thread(target=run, name="tpukernel-peek", daemon=True).start()

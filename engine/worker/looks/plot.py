@@ -28,8 +28,8 @@ LAST_PATIENCE, FINAL_PATIENCE = 60.0, 3.0
 
 
 class _Loop:
-    def __init__(self, place: str, names: list[str]) -> None:
-        self.place, self.series = place, [Series(name) for name in names]
+    def __init__(self, place: str, names: dict[str, bool]) -> None:
+        self.place, self.sets, self.series = place, names, [Series(name) for name in names]
         self.steps, self._first_time, self._last_time = 0, 0.0, 0.0
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=RATE_PERIODS)
 
@@ -60,14 +60,19 @@ class _Loop:
         if self.steps:
             self._recent.append((self.steps, time.monotonic()))
 
-    def as_json(self, has_ended: bool) -> dict[str, Any]:
+    def drawn(self, set_elsewhere: set[str]) -> list[Series]:
+        """A global that never changes is left out where the variable that was meant is another loop's own."""
+        seen = (each for each in self.series if each.is_seen)
+        return [each for each in seen if self.sets[each.name] or each.name not in set_elsewhere or each.has_changed()]
+
+    def as_json(self, has_ended: bool, set_elsewhere: set[str]) -> dict[str, Any]:
         steps, seconds, recent = self.steps - 1, self._last_time - self._first_time, list(self._recent)
         if not has_ended and recent and self.steps - recent[0][0] >= RATE_PERIODS:
             steps, seconds = self.steps - recent[0][0], time.monotonic() - recent[0][1]
         elif not has_ended and steps > 0:  # Slow steps, or a stall.
             seconds = max(seconds, time.monotonic() - self._first_time - seconds / steps)
         rate = steps / seconds if steps > 0 and seconds > 0 else None
-        series = [each.as_json() for each in self.series if each.is_seen]
+        series = [each.as_json() for each in self.drawn(set_elsewhere)]
         return {"place": self.place, "steps": self.steps, "steps_per_second": rate, "series": series}
 
 
@@ -76,13 +81,21 @@ class _Plot:
         self.notes: list[Callable[..., None]] = []
         self.has_ended, self.is_read = threading.Event(), threading.Event()
         self._names = names
+        self._failures: list[str] = []
         self._loops: list[_Loop] = []
 
-    def register(self, place: str, names: list[str]) -> list[int]:
+    def register(self, place: str, names: dict[str, bool]) -> list[int]:
         loop, first = _Loop(place, names), len(self.notes)
         self._loops.append(loop)
         self.notes += [loop.note_pass, *map(loop.noter, loop.series)]
         return list(range(first, len(self.notes)))
+
+    def attempt(self, step: Callable[[], None]) -> None:
+        """A failure of the chart never fails the cell."""
+        try:
+            step()
+        except Exception as cause:
+            self._failures.append(f"`--plot` failed on one of your functions: {type(cause).__name__}: {cause}"[:200])
 
     def _all_series(self) -> list[Series]:
         return [series for loop in list(self._loops) for series in loop.series]
@@ -106,11 +119,12 @@ class _Plot:
 
     def as_json(self) -> dict[str, Any]:
         has_ended, every = self.has_ended.is_set(), self._all_series()
-        loops = [loop for loop in list(self._loops) if any(series.is_seen for series in loop.series)]
-        problems = list(dict.fromkeys(series.problem for series in every if series.problem))
+        are_set = {each.name for loop in self._loops for each in loop.series if each.is_seen and loop.sets[each.name]}
+        loops = [loop for loop in self._loops if loop.drawn(are_set)]
+        problems = list(dict.fromkeys([*self._failures, *(series.problem for series in every if series.problem)]))
         known = {series.name for series in every if series.is_seen or series.problem}
         if has_ended or loops:
-            absent = "no loop in the cell or in your functions has set"
+            absent = f"no loop in the cell or in your functions has {'' if has_ended else 'yet '}set"
             problems += (f"Not drawn: {absent} `{name}`" for name in self._names if name not in known)
         if len(loops) > MOST_LOOPS:
             problems.append(f"Of {len(loops)} loops, the {MOST_LOOPS} longest are drawn")
@@ -118,7 +132,7 @@ class _Plot:
             loops = [loop for loop in loops if loop in longest]
         if has_ended and not self.is_read.is_set():
             problems.append("The devices are still computing the last steps. `%pxresult` draws the chart again")
-        return {"loops": [loop.as_json(has_ended) for loop in loops], "problems": problems}
+        return {"loops": [loop.as_json(has_ended, are_set) for loop in loops], "problems": problems}
 
 
 _plots: dict[int, _Plot] = {}
@@ -147,6 +161,7 @@ def recording(shell: Shell, cell: int, names: list[str]) -> Iterator[None]:
         raise plain(ValueError(f"the cell did not run: `--plot` takes up to {MOST_NAMES} names"))
     plot, built_in = _Plot(names), f"__plot_of_cell_{cell}__"
     notes = LoopNotes(names, built_in, plot.register, lambda: origins.job().number == cell)
+    plot.notes.append(lambda: plot.attempt(notes.swap_functions))
     for old in [old for old, kept in _plots.items() if kept.has_ended.is_set()][:-KEPT_CELLS]:
         del _plots[old]
     _plots[cell] = plot
@@ -159,7 +174,7 @@ def recording(shell: Shell, cell: int, names: list[str]) -> Iterator[None]:
         plot.has_ended.set()
         vars(builtins).pop(built_in, None)
         shell.ast_transformers = [each for each in shell.ast_transformers if each is not notes]
-        notes.remove()
+        plot.attempt(notes.remove)
 
 
 def read(cell: int, is_final: bool) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..frameworks.jax_watch import started_jax
 from ..frameworks.readiness import is_ready_by
+from ..shell import Shell
 from ..transfer.calls import Answer
 from ..transfer.sources import scratch
 from . import files
@@ -41,7 +42,15 @@ class _Trace:
             hint = "one trace runs at a time. Wait for the other, or end your own with `jax.profiler.stop_trace()`"
             raise Refusal(f"JAX can't start a trace: {cause}", hint) from None
         self._began = time.monotonic()
+        # When this host's last cell ended, unless another has begun.
+        self._idle_since: float | None = None
+        self._events = {"pre_execute": lambda: self._note(None), "post_execute": lambda: self._note(time.monotonic())}
+        for event, callback in self._events.items():
+            Shell.instance().events.register(event, callback)
         threading.Thread(target=self._outlive_client, name="tpukernel-profile", daemon=True).start()
+
+    def _note(self, idle_since: float | None) -> None:
+        self._idle_since = idle_since
 
     def _outlive_client(self) -> None:
         while not self.is_discarded.wait(LOOK_SECONDS):
@@ -52,16 +61,19 @@ class _Trace:
 
     def write(self) -> dict[str, Any]:
         if self._is_tracing:
-            seconds, self._is_tracing = time.monotonic() - self._began, False
+            now, self._is_tracing = time.monotonic(), False
+            times = {"seconds": now - self._began, "since_cell": now - (self._idle_since or now)}
             self._jax.profiler.stop_trace()
             for file in self._folder.rglob("*.xplane.pb"):
-                self._written = {"file": files.describe(str(file), file.name), "seconds": seconds}
+                self._written = {"file": files.describe(str(file), file.name), "window": times}
         if self._written is None:
             raise Refusal("JAX wrote no trace", "the cell must not start or stop a trace of its own")
         return self._written
 
     def end(self) -> None:
         self.is_discarded.set()
+        for event, callback in self._events.items():
+            Shell.instance().events.unregister(event, callback)
         try:
             if self._is_tracing:
                 self._jax.profiler.stop_trace()

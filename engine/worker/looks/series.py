@@ -102,6 +102,10 @@ class Series:
                 self._pending.popleft()
         return True
 
+    def has_changed(self) -> bool:
+        with self._lock:
+            return len({extreme for known in self._bins.values() for extreme in (known[1], known[3])}) > 1
+
     def give_up(self) -> None:
         with self._reading:
             self._missed += len(self._pending)

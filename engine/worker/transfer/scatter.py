@@ -76,11 +76,21 @@ def _check_split(name: str, shape: tuple[int, ...], sharding: Any) -> None:
             raise _refusal(why, f"pad it to {length + -length % parts}, or choose another sharding")
 
 
-def _arriving(jax: Any, shardings: dict[str, Any], name: str, path: str, shape: list[int], dtype: str) -> _Arriving:
-    starts = (path[:at] for at in range(len(path), -1, -1) if path[at : at + 1] in ("", ".", "["))
-    sharding = next((shardings[start] for start in starts if start in shardings), None)
-    if sharding is None:
-        raise _refusal(f"the pytree of shardings has none for `{name}{path}`")
+def _sharding_at(shardings: dict[str, Any], name: str, path: str) -> Any:
+    """One sharding may stand for a whole branch."""
+    for start in (path[:at] for at in range(len(path), -1, -1) if path[at : at + 1] in ("", ".", "[")):
+        if start in shardings:
+            return shardings[start]
+    raise _refusal(f"the pytree of shardings has none for `{name}{path}`")
+
+
+def _arriving(
+    jax: Any, shardings: dict[str, Any], places: list[tuple[str, str]], shape: list[int], dtype: str
+) -> _Arriving:
+    (name, path), sharding = places[0], _sharding_at(shardings, *places[0])
+    for other in places:
+        if _sharding_at(shardings, *other) != sharding:
+            raise _refusal(f"`{name}{path}` and `{''.join(other)}` are one array with two shardings", "copy it")
     _check_split(name + path, tuple(shape), sharding)
     devices = collections.defaultdict(list)
     try:

@@ -43,34 +43,28 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", part) for name, part in attributes.items()]
 
 
-def _leaves(values: Mapping[str, Any]) -> Iterator[_Leaf]:
-    """An array that stands in several places becomes one global array."""
-    seen: dict[int, Any] = {}
+def _leaves(name: str, root: Any) -> Iterator[_Leaf]:
+    waiting, entered, has_array = [("", root)], {}, False
     numpy = sys.modules.get("numpy")
-    for name, root in values.items():
-        waiting, has_array = [("", root)], False
-        while waiting:
-            path, value = waiting.pop()
-            is_array = arrays.is_jax_array(value) or (numpy and type(value) in (numpy.ndarray, numpy.memmap))
-            has_array = has_array or bool(is_array) or (value is root and id(root) in seen)
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if is_array:
-                data = arrays.without_key_type(value) if arrays.is_jax_array(value) else value
-                yield _Leaf(name, path, value, sys.modules["numpy"].asarray(data))
-            else:
-                waiting += ((path + step, part) for step, part in reversed(_parts(value)))
-        if not has_array:
-            hint = "make it a NumPy array, or push it without a sharding"
-            raise Error(f"nothing was pushed: `{name}` is a {type(root).__name__} that holds no array to shard", hint)
+    while waiting:
+        path, value = waiting.pop()
+        if arrays.is_jax_array(value) or (numpy and type(value) in (numpy.ndarray, numpy.memmap)):
+            data, has_array = arrays.without_key_type(value) if arrays.is_jax_array(value) else value, True
+            yield _Leaf(name, path, value, sys.modules["numpy"].asarray(data))
+        elif id(value) not in entered:
+            entered[id(value)] = value
+            waiting += ((path + step, part) for step, part in reversed(_parts(value)))
+    if not has_array:
+        hint = "make it a NumPy array, or push it without a sharding"
+        raise Error(f"nothing was pushed: `{name}` is a {type(root).__name__} that holds no array to shard", hint)
 
 
-def _describe(leaf: _Leaf) -> dict[str, Any]:
-    dtype = leaf.data.dtype
-    if dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
-        raise Error(f"nothing was pushed: JAX has no arrays of {dtype}, as `{leaf.name}{leaf.path}` is")
-    return {"name": leaf.name, "path": leaf.path, "shape": leaf.data.shape, "dtype": dtype.name}
+def _describe(places: list[_Leaf]) -> dict[str, Any]:
+    """An array that stands in several places becomes one global array."""
+    name, path, _, data = places[0]
+    if data.dtype.kind not in "biufc" and data.dtype.type.__module__ != "ml_dtypes":
+        raise Error(f"nothing was pushed: JAX has no arrays of {data.dtype}, as `{name}{path}` is")
+    return {"places": [place[:2] for place in places], "shape": data.shape, "dtype": data.dtype.name}
 
 
 def _check_agreement(plans: list[Answer], sharding: str) -> None:
@@ -132,8 +126,11 @@ def scatter(
     check_names(values)
     if not isinstance(sharding, str):
         raise TypeError(f"""sharding is text for the hosts to evaluate, such as "P('x')", not {sharding!r}""")
-    leaves, token, call = list(_leaves(values)), secrets.token_hex(8), caller(targets)
-    described = pickle.dumps([_describe(leaf) for leaf in leaves], 4)
+    places: dict[int, list[_Leaf]] = defaultdict(list)
+    for leaf in (leaf for name, root in values.items() for leaf in _leaves(name, root)):
+        places[id(leaf.value)].append(leaf)
+    leaves, token, call = [each[0] for each in places.values()], secrets.token_hex(8), caller(targets)
+    described = pickle.dumps(list(map(_describe, places.values())), 4)
     plans = call("scatter.plan", {"token": token, "sharding": sharding}, [described])
     try:
         _check_agreement(plans, sharding)

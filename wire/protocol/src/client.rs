@@ -422,6 +422,8 @@ pub enum Reply {
     Peeked {
         values: Vec<Value>,
         silent: Ranks,
+        /// Each of these sent a buffer too. They come with the reply, in this order.
+        with_buffer: Ranks,
     },
     /// The hosts' distinct answers to `Keep`, and the last cell before it.
     Kept {

@@ -68,7 +68,7 @@ impl Supervisor {
                 self.act(Action::Report(Up::Steps(report), Vec::new()));
             }
             FromWorker::Answer { question, answer } => {
-                self.report(Up::Answer { question, answer: Some(answer) }, Vec::new());
+                self.report(Up::Answer { question, answer: Some(answer) }, buffers);
             }
             FromWorker::Started {} => {
                 let Some(running) = &mut self.running else { return };
