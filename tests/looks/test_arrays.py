@@ -167,6 +167,11 @@ def test_a_pytree_is_a_table_that_marks_what_is_large_and_replicated(either_kern
     either_kernel.cell("del tree")
 
 
+def test_shards_that_are_equal_each_count(hosts):
+    hosts.run("ones = [spread(np.ones((8, 8), 'float32'), ('hosts', 'chips'))]")
+    assert re.search(r"P\(\('hosts', 'chips'\)\) +8 +32 B\n", hosts.show("ones"))
+
+
 def test_a_flax_module_is_shown_and_sliced(hosts):
     hosts.run(
         "from flax import nnx\nmodel = nnx.Linear(4, 8, rngs=nnx.Rngs(0))\n"

@@ -146,44 +146,62 @@ fn covered<'a>(sorted: impl Iterator<Item = &'a Span>) -> f64 {
     sorted.fold((0, i128::MIN), add).0 as f64 * 1e-12
 }
 
-/// A TPU has a plane of its own. A CPU's operations lie among the host's threads, and name their device.
-fn spans_by_device(space: &Space) -> BTreeMap<(usize, i64), Vec<Span>> {
-    let has_tpus = space.planes.iter().any(|plane| plane.name.starts_with(TPU_PLANE));
-    let mut devices = BTreeMap::<_, Vec<Span>>::new();
-    for (number, plane) in
-        space.planes.iter().enumerate().filter(|(_, plane)| plane.name.starts_with(TPU_PLANE) == has_tpus)
-    {
-        let (collectives, operation, ordinal) =
-            (plane.collectives(), plane.stat_id("hlo_op"), plane.stat_id("device_ordinal"));
-        for line in plane.lines.iter().filter(|line| !has_tpus || line.name == TPU_OPERATIONS.as_bytes()) {
-            for event in &line.events {
-                let stat = |id| event.stats.iter().find(|stat| Some(stat.metadata_id) == id);
-                if has_tpus || stat(operation).is_some() {
-                    let device = stat(ordinal).map_or(0, |stat| stat.int64_value | stat.uint64_value as i64);
-                    let start = i128::from(line.timestamp_ns) * 1000 + i128::from(event.offset_ps);
-                    let is_collective = collectives.get(&event.metadata_id) == Some(&true);
-                    devices.entry((number, device)).or_default().push((
-                        start,
-                        start + i128::from(event.duration_ps),
-                        is_collective,
-                    ));
-                }
+impl Event {
+    fn number(&self, stat: Option<i64>) -> Option<i64> {
+        let stat = self.stats.iter().find(|each| Some(each.metadata_id) == stat)?;
+        Some(stat.int64_value | stat.uint64_value as i64)
+    }
+}
+
+impl Line {
+    /// Each with its start in picoseconds.
+    fn timed_events(&self) -> impl Iterator<Item = (i128, &Event)> {
+        self.events.iter().map(|event| (i128::from(self.timestamp_ns) * 1000 + i128::from(event.offset_ps), event))
+    }
+}
+
+impl Plane {
+    /// A CPU's operation may go on after its event, until another that has its context's id and is named `end: ...`.
+    fn late_ends(&self) -> HashMap<i64, i128> {
+        let context = self.stat_id("_c");
+        let is_an_end = |event: &Event| {
+            self.event_metadata.get(&event.metadata_id).is_some_and(|its| its.name.starts_with(b"end: "))
+        };
+        let ends = self.lines.iter().flat_map(Line::timed_events).filter(|(_, event)| is_an_end(event));
+        ends.filter_map(|(time, event)| Some((event.number(context)?, time))).collect()
+    }
+
+    /// A TPU has a plane of its own. A CPU's operations lie among the host's threads, and name their device.
+    fn spans_by_device(&self, is_a_tpus: bool) -> BTreeMap<Option<i64>, Vec<Span>> {
+        let [operation, ordinal, context] = ["hlo_op", "device_ordinal", "_p"].map(|name| self.stat_id(name));
+        let (collectives, late_ends, mut devices) =
+            (self.collectives(), self.late_ends(), BTreeMap::<_, Vec<Span>>::new());
+        let lines = self.lines.iter().filter(|line| !is_a_tpus || line.name == TPU_OPERATIONS.as_bytes());
+        for (start, event) in lines.flat_map(Line::timed_events) {
+            if is_a_tpus || event.number(operation).is_some() {
+                let late_end = event.number(context).and_then(|context| late_ends.get(&context));
+                let end = late_end.copied().into_iter().fold(start + i128::from(event.duration_ps), i128::max);
+                let is_collective = collectives.get(&event.metadata_id) == Some(&true);
+                devices.entry(event.number(ordinal)).or_default().push((start, end, is_collective));
             }
         }
+        devices
     }
-    devices
 }
 
 pub fn times(trace: &[u8], Window { seconds, since_cell }: Window) -> Result<Times, DecodeError> {
-    let mut devices = spans_by_device(&Space::decode(trace)?);
+    let (tpus, others): (Vec<_>, Vec<_>) =
+        Space::decode(trace)?.planes.into_iter().partition(|plane| plane.name.starts_with(TPU_PLANE));
+    let (has_tpus, planes) = if tpus.is_empty() { (false, others) } else { (true, tpus) };
+    let mut devices = Vec::from_iter(planes.iter().flat_map(|plane| plane.spans_by_device(has_tpus).into_values()));
     let (count, mut busy, mut collectives) = (devices.len().max(1) as f64, 0.0, 0.0);
-    for spans in devices.values_mut() {
+    for spans in &mut devices {
         spans.sort_unstable();
         busy += covered(spans.iter()) / count;
         collectives += covered(spans.iter().filter(|span| span.2)) / count;
     }
     // A trace counts from its own start.
-    let last_end = devices.values().flatten().map(|span| span.1).max().unwrap_or(0) as f64 * 1e-12;
+    let last_end = devices.iter().flatten().map(|span| span.1).max().unwrap_or(0) as f64 * 1e-12;
     let idle = since_cell.min(seconds - last_end).max(0.0);
     Ok(Times { compute: (busy - collectives).max(0.0), collectives, python: (seconds - busy - idle).max(0.0), idle })
 }

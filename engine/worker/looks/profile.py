@@ -35,6 +35,7 @@ class _Trace:
         self._folder = Path(tempfile.mkdtemp(prefix="profile-", dir=scratch()))
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow Python down, and make the trace many times larger.
+        options.host_tracer_level = 2  # Older versions default to 1, which leaves a CPU's operations out.
         try:
             jax.profiler.start_trace(str(self._folder), profiler_options=options)
         except Exception as cause:

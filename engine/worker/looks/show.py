@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..frameworks.readiness import Waiter
-from ..output import origins
+from ..output.jobs import RANK, origins
 from ..shell import Shell
 from ..transfer import arrays, names, trees
 from ..transfer.calls import Answer, plain
@@ -184,4 +184,6 @@ def run(shell: Shell, buffers: object, expression: str, processes: list[int] | N
             held = {tuple((0, 1) if axis is None else box[axis] for axis in detail.axes) for box in leaf.held}
             shown = {**detail.as_json(), "held": sorted(held)}
         leaves.append(leaf.as_json())
-    return {"leaves": leaves, "left_out": len(found) - len(leaves), "is_array": is_array, "detail": shown}, ()
+    answer = {"leaves": leaves, "left_out": len(found) - len(leaves), "is_array": is_array, "detail": shown}
+    # Equal answers are folded into one, and each host's shards must count even if they equal another's.
+    return {**answer, "rank": RANK if any(leaf["form"]["spans"] for leaf in leaves) else None}, ()
