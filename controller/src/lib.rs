@@ -9,6 +9,7 @@
 mod bulk;
 mod care;
 mod cells;
+mod chips;
 mod clients;
 mod collectives;
 mod controller;

@@ -19,6 +19,7 @@ use crate::buffers::Buffers;
 use crate::bulk::{Bulks, News};
 use crate::config::{Config, Startup};
 use crate::facts::activity::ActivityFile;
+use crate::facts::chips::ChipWatch;
 use crate::facts::family::{self, Relative};
 use crate::facts::health::{self, OomWatch};
 use crate::facts::marks::Marks;
@@ -61,6 +62,7 @@ pub struct Host {
     wakes: u32,
     nap_until: Option<Instant>,
     oom: OomWatch,
+    chips: ChipWatch,
     /// A read-only disk has none.
     scratch: Option<Scratch>,
     activity: Option<ActivityFile>,
@@ -100,6 +102,7 @@ impl Host {
             wakes: 0,
             nap_until: None,
             oom: OomWatch::new(),
+            chips: ChipWatch::start(),
             scratch,
             activity: ActivityFile::open(),
             sigterm,
@@ -325,7 +328,7 @@ impl Host {
         };
         self.oom.sample(Some(pid));
         let (memory, frozen) = health::memory_and_frozen(pid).unzip();
-        Vitals { memory, frozen: frozen == Some(true), ..vitals }
+        Vitals { memory, frozen: frozen == Some(true), chips: self.chips.latest(), ..vitals }
     }
 
     fn end_predecessor(&mut self) {

@@ -121,12 +121,12 @@ def test_a_slow_host_holds_no_other_up_and_the_user_sees_how_far_it_is(bench, ca
     with bench.pushing() as push:
         bench.network.shape(1, 1)
         wait_for(lambda: bench.copies(HOSTS - 1)[0] > 1, "the last host to have it all")
-        assert bench.copies(1)[0] < 0.9
+        behind = bench.copies(1)[0]
         bench.network.shape(1, MEGABITS)
     push.result()
     bench.hosts.run(CHECK, quiet=True)
     shown = "".join(capsys.readouterr())
-    assert "MiB of 15 MiB, " in shown and "/s, " in shown and " left" in shown, shown
+    assert behind < 0.9 and "MiB of 15 MiB, " in shown and "/s, " in shown and " left" in shown, shown
 
 
 def test_hosts_that_reach_no_other_get_it_from_the_controller(bench, capsys):
@@ -147,7 +147,7 @@ def test_one_broken_path_costs_the_controller_no_second_copy(bench):
 def test_an_interrupted_push_changes_nothing(bench):
     with bench.pushing() as push:
         bench.network.shape(CONTROLLER, 8)
-        bench.hosts.interrupt(bench.hosts.status()["hosts"][0]["cell"])
+        bench.hosts.interrupt(cell=bench.hosts.status()["hosts"][0]["cell"])
     with pytest.raises(tpukernel.CellError):
         push.result()
     bench.hosts.run("assert data == 'old'", quiet=True)

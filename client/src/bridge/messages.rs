@@ -66,6 +66,8 @@ pub enum Work {
         targets: Option<String>,
         sizes: Vec<u64>,
         is_answered: bool,
+        #[serde(default)]
+        now: bool,
     },
     /// An editor's question about code that `magic` would send to the hosts, given this `line`.
     Query {

@@ -116,6 +116,10 @@ fn carry_out(
             let targets = parts.hosts.select(targets.as_deref())?;
             parts.questions.ask_one_host(&mut parts.hosts, caller, &targets, query, step.now);
         }
+        Request::Peek { targets, query, patience_seconds } => {
+            let targets = parts.hosts.select(targets.as_deref())?;
+            parts.questions.peek(&mut parts.hosts, caller, targets, query, patience_seconds, step.now);
+        }
         Request::Log { cell, targets, position, text } => {
             let ranks = targets.map(|targets| parts.hosts.select(Some(&targets))).transpose()?;
             let cell = parts.cells.resolve(cell)?;
@@ -148,7 +152,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
     parts.care.check_not_parked()?;
     let targets = parts.hosts.select(run.targets.as_deref())?;
     check_streamed(&run, &buffers)?;
-    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, streamed, .. } = run;
+    let Run { id: request, task, stop_on_failure, input, in_notebook, now, guard, streamed, plot, .. } = run;
     let Owner { client, user } = parts.clients.owner(caller);
     let submission = Submission {
         request,
@@ -163,6 +167,7 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
         now,
         guard,
         chore: false,
+        plot,
     };
     let id = parts.cells.submit(step, &parts.hosts, submission, buffers)?;
     parts.cells.stream(id, streamed);

@@ -32,14 +32,30 @@ pub struct Submission {
     /// A step of an autosave or of its restore, which users are not shown.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub chore: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plot: Vec<String>,
 }
 
 impl Submission {
     /// One of the controller's own.
     pub fn new(task: Task, targets: Ranks) -> Self {
         let (client, user, stop_on_failure, input, init, in_notebook, now, guard, chore) = Default::default();
-        let request = random_hex(16);
-        Self { request, client, user, task, targets, stop_on_failure, input, init, in_notebook, now, guard, chore }
+        let (request, plot) = (random_hex(16), Vec::new());
+        Self {
+            request,
+            client,
+            user,
+            task,
+            targets,
+            stop_on_failure,
+            input,
+            init,
+            in_notebook,
+            now,
+            guard,
+            chore,
+            plot,
+        }
     }
 
     pub fn is_users(&self) -> bool {

@@ -33,6 +33,10 @@ pub enum ToGuard<'a> {
     Tasks {},
     Keep(&'a Keep),
     Aside(&'a Aside),
+    Peek {
+        question: u64,
+        query: &'a Query,
+    },
 }
 
 /// Each that is given replaces its last value.
@@ -54,7 +58,7 @@ pub enum FromWorker {
     Facts(Facts),
     Jax(Jax),
     Steps(StepReport),
-    /// To [`ToGuard::Keep`] or [`ToGuard::Aside`].
+    /// To [`ToGuard::Keep`], [`ToGuard::Aside`] or [`ToGuard::Peek`].
     Answer {
         question: u64,
         answer: Json,

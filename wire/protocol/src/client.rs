@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tpukernel_base::{Error, Rank, Ranks, random_hex};
 
 use super::{
-    Bundle, CareSettings, CareStatus, CellId, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task,
+    Bundle, CareSettings, CareStatus, CellId, Chip, Comm, Event, Failure, Guard, Jax, Json, Query, Stamp, Stream, Task,
 };
 
 pub const REQUEST: &str = "tpukernel_request";
@@ -103,6 +103,12 @@ pub enum Request {
         targets: Option<String>,
         query: Query,
     },
+    /// Asks every target's worker, which answers from a thread of its own, whatever its cell does.
+    Peek {
+        targets: Option<String>,
+        query: Query,
+        patience_seconds: u32,
+    },
     /// To a widget, on every host that has it.
     Comm(Comm),
 }
@@ -150,6 +156,9 @@ pub struct Run {
     /// The sizes of a call's buffers, if they don't come with this request but as they are `Wanted`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub streamed: Option<Vec<u64>>,
+    /// The variables that hosts record at each pass of a loop, for a chart.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plot: Vec<String>,
 }
 
 impl Run {
@@ -167,6 +176,7 @@ impl Run {
             now: false,
             guard: None,
             streamed: None,
+            plot: Vec::new(),
         }
     }
 }
@@ -340,6 +350,8 @@ pub struct HostStatus {
     pub switched_off: Vec<String>,
     #[serde(default)]
     pub versions: BTreeMap<String, String>,
+    #[serde(default)]
+    pub chips: Vec<Chip>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -406,6 +418,9 @@ pub enum Reply {
         cell: CellId,
         targets: Ranks,
         owner: Owner,
+        /// Its hosts record variables for a chart.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_plot: bool,
     },
     Outputs {
         outputs: Vec<Output>,
@@ -433,6 +448,13 @@ pub enum Reply {
         more: bool,
     },
     Answer(Option<Json>),
+    /// The distinct answers to `Peek`, and the targets that gave none.
+    Peeked {
+        values: Vec<Value>,
+        silent: Ranks,
+        /// Each of these sent a buffer too. They come with the reply, in this order.
+        with_buffer: Ranks,
+    },
     /// The hosts' distinct answers to `Keep`, and the last cell before it.
     Kept {
         values: Vec<Value>,

@@ -26,6 +26,9 @@ impl Supervisor {
             Down::Keep(keep) => self.act(Action::TellGuard(to_json(&ToGuard::Keep(&keep)))),
             Down::Aside(aside) => self.act(Action::TellGuard(to_json(&ToGuard::Aside(&aside)))),
             Down::SaveAtNotice(is_on) => self.saves_at_notice = is_on,
+            Down::Peek { question, query } => {
+                self.act(Action::TellGuard(to_json(&ToGuard::Peek { question, query: &query })));
+            }
             Down::Interrupt { cell, signal } => self.interrupt(cell, parse_signal(&signal).unwrap_or(Signal::SIGINT)),
             Down::Input { cell, text } if self.running() == Some((cell, Kind::Cell)) => {
                 self.act(Action::Answer(cell, text));
