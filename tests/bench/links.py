@@ -54,7 +54,8 @@ def programs(network, user):
     started = []
 
     def start(machine, *words, **options):
-        env = {**user.env, "PYTHONPATH": str(Path(__file__).parent)}
+        env = {**user.env, "PYTHONPATH": str(Path(__file__).parent), "TMPDIR": str(user.folder)}
+        options = {"stderr": subprocess.DEVNULL, **options}
         with network.inside(machine):
             started.append(subprocess.Popen([sys.executable, *map(str, words)], env=env, text=True, **options))
         return started[-1]
@@ -86,7 +87,7 @@ def plain_copy(network):
 
 def ours(network, user):
     """The seconds of a push to one host and to all, and the copies that the controller sent for the second."""
-    with slice_on(network, user, "--plain-on-loopback") as (hosts, _):
+    with slice_on(network, user) as (hosts, _):
         hosts.run("import numpy", quiet=True)
         one = timed(hosts.push, {"array": ARRAY}, targets=0)
         before = network.traffic(CONTROLLER)[1]
@@ -120,7 +121,7 @@ def with_monarch(network, user):
     with programs(network, user) as start:
         for rank, address in enumerate(addresses[1:]):
             start(rank, "-c", MONARCH_HOST, address)
-        client = start(CONTROLLER, "-c", MONARCH_CLIENT, *addresses, stdout=subprocess.PIPE)
+        client = start(CONTROLLER, "-c", MONARCH_CLIENT, *addresses, stdout=subprocess.PIPE, stderr=None)
         seconds = client.communicate()[0]
         assert client.returncode == 0
     return float(seconds)

@@ -52,9 +52,8 @@ class Bench:
 
 @pytest.fixture
 def bench(tmp_path):
-    with User(tmp_path) as user, Network(HOSTS, MEGABITS) as network:
-        with slice_on(network, user, "--plain-on-loopback") as (hosts, files):
-            yield Bench(network, hosts, files)
+    with User(tmp_path) as user, Network(HOSTS, MEGABITS) as network, slice_on(network, user) as (hosts, files):
+        yield Bench(network, hosts, files)
 
 
 def test_the_controller_sends_one_copy_and_each_host_gets_one_and_nothing_is_readable_on_the_way(bench):

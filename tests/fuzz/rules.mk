@@ -1,4 +1,4 @@
-FUZZ_TARGETS ?= zmtp message
+FUZZ_TARGETS ?= zmtp message noise
 FUZZ_SECONDS ?= 600
 FUZZ_DIR ?= target/fuzz
 FUZZ = $(abspath $(FUZZ_DIR))

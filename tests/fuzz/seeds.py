@@ -14,6 +14,8 @@ CONTENTS = [
     {"log": {"cell": 1, "position": {"segment": 1, "offset": 2}, "text": True}},
     {"report": {"cell": 1, "events": [{"stream": ["stdout", "x"]}, {"result": {"data": {}, "metadata": {}}}]}},
     {"report": {"cell": 1, "events": [{"done": {"error": {"ename": "E", "evalue": "", "traceback": [""]}}}]}},
+    {"wanted": {"request": "a", "cell": 1, "offset": 0, "length": 9, "anew": True}},
+    {"fetched": {"cell": 1, "bytes": 2, "failed": "10.0.0.1:2"}},
     {"accepted": {"cell": 1, "targets": "0-6,8-63"}},
     {"vitals": {"memory": 1, "jax": {"distributed": True}}},
     {"worker": {"incarnation": 1, "uuid": "u", "life": {"dead": "x"}, "fresh": True}},
@@ -38,6 +40,7 @@ def main(folder):
     starts = [b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48) + handshake, handshake, b"", b""]
     seeds = {
         "zmtp": [bytes([mode, 3]) + starts[mode & 3] + traffic for mode in range(16)],
+        "noise": [bytes([mode, 7]) + b"\0\x30" + bytes(range(96)) for mode in range(8)],
         "message": [b"\n".join(frames(content)) for content in CONTENTS],
     }
     for target, inputs in seeds.items():

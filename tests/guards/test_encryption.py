@@ -19,7 +19,7 @@ OPENING = 8 + 2 + 48
 class Middle:
     """Passes connections on, and records what clients send. `change(offset, data)` may alter that on the first."""
 
-    def __init__(self, target, file, change=lambda offset, data: data):
+    def __init__(self, target, file, change):
         self.file, self.sent, self._port, self._change = file, [], target.port("registration"), change
         self._listener, self._sockets = socket.create_server(("127.0.0.1", 0)), []
         file.write_text(json.dumps({**target.files["client"], "registration": self._listener.getsockname()[1]}))
@@ -48,24 +48,29 @@ class Middle:
             end.close()
 
 
+@contextlib.contextmanager
+def connected(target, folder, change=lambda offset, data: data):
+    middle = Middle(target, folder / "client.json", change)
+    with contextlib.closing(middle), tpukernel.connect(connection_file=middle.file) as hosts:
+        yield middle, hosts
+
+
 def test_a_changed_byte_of_a_push_ends_the_connection_and_the_push_goes_on_from_there(target, tmp_path):
     def flip(offset, data):
         at = 30 * MIB - offset
         return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] if 0 <= at < len(data) else data
 
-    with contextlib.closing(Middle(target, tmp_path / "client.json", flip)) as middle:
-        with tpukernel.connect(connection_file=middle.file) as hosts:
-            hosts.push({"data": bytes(40 * MIB)})
-            hosts.run(f"assert data == bytes({40 * MIB})", quiet=True)
+    with connected(target, tmp_path, flip) as (middle, hosts):
+        hosts.push({"data": bytes(40 * MIB)})
+        hosts.run(f"assert data == bytes({40 * MIB})", quiet=True)
     first, second = middle.sent
     assert len(second) < 20 * MIB and bytes(32) not in first + second
     assert "changed on the way" in target.log()
 
 
 def test_a_recorded_connection_runs_nothing_again(target, tmp_path):
-    with contextlib.closing(Middle(target, tmp_path / "client.json")) as middle:
-        with tpukernel.connect(connection_file=middle.file) as hosts:
-            hosts.run("runs = globals().get('runs', 0) + 1", quiet=True)
+    with connected(target, tmp_path) as (middle, hosts):
+        hosts.run("runs = globals().get('runs', 0) + 1", quiet=True)
     (recording,) = middle.sent
     assert len(recording) > OPENING and b"runs" not in recording
     assert target.dial("registration").write(recording).is_refused()
@@ -75,9 +80,8 @@ def test_a_recorded_connection_runs_nothing_again(target, tmp_path):
 @pytest.mark.parametrize("answer", ["plain text", "an echo", "a recording"])
 def test_a_client_says_nothing_more_to_what_lacks_the_key(target, tmp_path, answer):
     heard = []
-    with contextlib.closing(Middle(target, tmp_path / "client.json")) as middle:
-        with tpukernel.connect(connection_file=middle.file) as hosts:
-            hosts.status()
+    with connected(target, tmp_path) as (middle, hosts):
+        hosts.status()
     recorded = target.dial("registration").write(middle.sent[0][:OPENING]).read(2 + 48)
 
     def pretend():

@@ -86,11 +86,19 @@ class Network:
 
 
 @contextlib.contextmanager
-def slice_on(network, user, *flags):
+def slice_on(network, user):
     """A controller and an engine on each host. The client is on the controller's machine, as its Jupyter is."""
     profile, processes = user.folder / f"profile-{network.hosts}", []
     files = {side: profile / f"security/ipcontroller-{side}.json" for side in ("client", "engine")}
-    flags = ["--ip", "0.0.0.0", "--location", network.address(CONTROLLER), "--hosts", network.hosts, *flags]
+    flags = [
+        "--ip",
+        "0.0.0.0",
+        "--location",
+        network.address(CONTROLLER),
+        "--hosts",
+        network.hosts,
+        "--plain-on-loopback",
+    ]
     try:
         with network.inside(CONTROLLER):
             processes.append(user.start("controller", "--profile-dir", profile, *flags, stdout=subprocess.DEVNULL))
