@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -31,9 +32,9 @@ def test_a_file_of_aliases_behind_a_jump_host_and_repairs(user, start):
     assert "rank 1 (a:22) can't fetch the runtime" in up(user, "@hosts.txt", *flags).stderr
     assert [host["hostname"] for host in user.status()["hosts"]] == ["c", "a", "b"]
     listening = hosts[2].run("ss", "-Hltn").split()[3::5]
-    assert {f"{hosts[2].internal}:{port}" for port in range(30000, 30014)} == {
-        at for at in listening if at[-3:] != ":22"
-    }
+    plain = {f"127.0.0.1:{port}" for port in range(30001, 30014)}
+    encrypted = {"127.0.0.1:30000", f"{hosts[2].internal}:30000", f"{hosts[2].internal}:30001"}
+    assert {at for at in listening if at[-3:] != ":22"} == plain | encrypted
 
     # Another machine takes over the running slice by giving the same command, and only the same.
     printed(user, "kept = 42")
@@ -54,6 +55,24 @@ def test_a_file_of_aliases_behind_a_jump_host_and_repairs(user, start):
     assert "can't stop the slice on rank 1 (a:22)" in user("down", "--yes", code=1).stderr
     user("down", "--yes", "--force")
     assert_clean(hosts)
+
+
+def test_the_runtime_and_pushes_go_from_host_to_host(user, start):
+    hosts = start(*"abcdefg")
+    assert "can't fetch" not in up(user, hosts, "--python", sys.executable).stderr
+
+    def sent(device):
+        counts = (re.search(rf"{device}:((?: +\d+)+)", host.run("cat", "/proc/net/dev"))[1].split() for host in hosts)
+        return [(int(each[0]), int(each[8])) for each in counts]
+
+    runtime = os.path.getsize(user.binary)
+    from_the_laptop, to_others = [into for into, _ in sent("eth1")], [out for _, out in sent("eth0")]
+    assert max(from_the_laptop[1:]) < runtime / 20 and 0 < to_others[0] < sum(to_others) * 0.9
+    (user.folder / "code").mkdir()
+    (user.folder / "code/data").write_bytes(os.urandom(8_000_000))
+    user("sync", user.folder / "code")
+    copies = [(out - before) / 8_000_000 for (_, out), before in zip(sent("eth0"), to_others, strict=True)]
+    assert [round(each) for each in copies] == [1] * 6 + [0]
 
 
 def test_what_keeps_up_from_logging_in_is_said_once_for_each_cause(user, start):

@@ -47,11 +47,12 @@ impl Environment {
 
     /// With the user's variables and ours, but not yet with our packages.
     fn bare_command(&self, program: impl AsRef<OsStr>) -> Command {
-        let Launch { rank, hosts, worker, jax_coordinator, .. } = &self.launch;
+        let Launch { rank, hosts, worker, jax_coordinator, relay_port, .. } = &self.launch;
         let mut command = Command::new(program);
         if let Some(address) = jax_coordinator.as_ref().filter(|_| !has_chips()) {
             command.env(host::JAX_COORDINATOR, address).env("JAX_COORDINATOR_BIND_ADDRESS", address);
         }
+        command.envs(relay_port.map(|port| ("TPUKERNEL_RELAY_PORT", port.to_string())));
         let mut given = BTreeMap::from_iter(RunFlags::split(&worker.docker_run_flags).variables);
         given.extend(worker.env.iter().cloned());
         command.envs(&given).env(host::RANK, rank.to_string()).env(host::HOSTS, hosts.to_string());

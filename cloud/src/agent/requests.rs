@@ -66,6 +66,8 @@ pub struct Launch {
     pub worker: Worker,
     /// For a host without chips, where JAX can't find its peers by itself.
     pub jax_coordinator: Option<String>,
+    /// Where it offers pushes to other hosts, if a firewall lets only some ports through.
+    pub relay_port: Option<u16>,
 }
 
 /// Where the worker runs.

@@ -243,7 +243,9 @@ impl<'a> Wanted<'a> {
         // Several TPUs are several JAX worlds, so no one coordinator would be right.
         let jax_coordinator = (self.settings.tpus.len() <= 1)
             .then(|| SocketAddr::new(ip, address::jax_port(&name, base_port)).to_string());
-        Launch { name, rank, hosts, worker: self.settings.worker.clone(), jax_coordinator }
+        // The controller has that port only on its loopback.
+        let relay_port = base_port.map(|base| base + 1);
+        Launch { name, rank, hosts, worker: self.settings.worker.clone(), jax_coordinator, relay_port }
     }
 
     /// Fails if a controller or an engine runs with other settings.

@@ -1,5 +1,6 @@
 //! The tests of `wire`, in one binary because each costs link time.
 
+mod dialling;
 mod framing;
 mod heap;
 mod link;
