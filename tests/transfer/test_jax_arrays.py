@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from jupyter_kernel import Kernel
+from local_slice import wait_for
 
 import tpukernel
 from tpukernel.transfer import pull
@@ -118,6 +119,8 @@ def test_a_pull_needs_no_other_host(hosts):
         assert hosts.pull("x", targets=1).sum() == sum(range(64 * 32))
     finally:
         os.kill(frozen, signal.SIGCONT)
+        # A heartbeat may have seen it frozen, and only the next takes that back.
+        wait_for(lambda: hosts.status()["hosts"][3]["state"] == "idle", "rank 3 to be back")
 
 
 def test_what_cannot_be_pulled_says_why(notebook, hosts, monkeypatch):

@@ -34,11 +34,12 @@ def start(question: int, query: dict[str, Any]) -> None:
         return encode({"answer": {"question": question, "answer": answer}})
 
     def run() -> None:
-        buffers = []
+        buffers: list[bytes] = []
         try:
             value = _carry_out(**query)
             if isinstance(value, bytes):
-                value, buffers = None, [value]
+                buffers.append(value)
+                value = None
             answer = message({"ok": value})
         except Refusal as refusal:
             answer = message({"failure": {"message": str(refusal), "hint": refusal.hint}})

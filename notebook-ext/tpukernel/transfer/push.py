@@ -54,8 +54,8 @@ class _Packer(pickling.Packer):
         return reduced
 
 
-def _pack(values: Mapping[str, Any], carried: Mapping[str, Any], scattered: Mapping[int, int]) -> _Packer:
-    packer, everything = _Packer(scattered), {**carried, **values}
+def _pack(values: Mapping[str, Any], carried: Mapping[str, Any], scattered: Mapping[int, int] | None = None) -> _Packer:
+    packer, everything = _Packer(scattered or {}), {**carried, **values}
     # Unpacking an object can run its class's code, which needs the globals that it uses.
     for name in sorted(everything, key=lambda name: not isinstance(everything[name], ModuleType | FunctionType | type)):
         before = packer.size
@@ -105,7 +105,7 @@ class _Globals:
                     waiting.extend(self._uses[name])
 
     def _look_into(self, name: str) -> _Packer:
-        packer = _pack({}, {name: self._values[name]}, {})
+        packer = _pack({}, {name: self._values[name]})
         self._values.update(packer.used)
         self._uses[name] = list(packer.used)
         return packer
