@@ -10,8 +10,8 @@ use tpukernel_wire::Frames;
 use tpukernel_wire::link::PART;
 use tpukernel_wire::protocol::CellId;
 
-/// What is read at once.
-const STRETCH: u64 = 1 << 20;
+/// What is read at once never crosses a multiple of this.
+pub const STRETCH: u64 = 1 << 20;
 
 /// Gives a stretch of the buffers, taken end to end, or nothing if they are gone.
 pub type Read = Arc<dyn Fn(Range<u64>) -> BoxFuture<'static, Option<Bytes>> + Send + Sync>;
@@ -74,7 +74,8 @@ impl Wants {
     /// Begins to read the next stretch, which comes with its cell and its offset.
     pub fn next(&mut self) -> Option<BoxFuture<'static, (CellId, u64, Option<Bytes>)>> {
         let (cell, wanted, read) = self.0.pop_front()?;
-        let (offset, end) = (wanted.start, wanted.end.min(wanted.start.saturating_add(STRETCH)));
+        let (offset, end) =
+            (wanted.start, wanted.end.min((wanted.start - wanted.start % STRETCH).saturating_add(STRETCH)));
         let reading = read.as_ref().map(|read| read(offset..end));
         if end < wanted.end && read.is_some() {
             self.0.push_front((cell, end..wanted.end, read));

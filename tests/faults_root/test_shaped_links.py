@@ -5,12 +5,17 @@ import hashlib
 import json
 import os
 import random
+import re
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from jupyter_kernel import Kernel
 from local_slice import User, wait_for
 from process_faults import frozen
 from shaped_network import CONTROLLER, SWITCH, Network, slice_on
@@ -24,8 +29,8 @@ ALL_PROTOCOLS = socket.htons(3)
 
 
 class Bench:
-    def __init__(self, network, hosts, files):
-        self.network, self.hosts, self.files = network, hosts, files
+    def __init__(self, user, network, hosts, files):
+        self.user, self.network, self.hosts, self.files = user, network, hosts, files
         hosts.run("data = 'old'", quiet=True)
         self._before = {machine: network.traffic(machine) for machine in (CONTROLLER, *range(HOSTS))}
 
@@ -34,15 +39,18 @@ class Bench:
         counts = zip(self.network.traffic(machine), self._before[machine], strict=True)
         return [(now - before) / len(DATA) for now, before in counts]
 
+    def states(self):
+        return [host["state"] for host in self.hosts.status()["hosts"]]
+
     def pids(self, rank):
         host = self.hosts.status()["hosts"][rank]
         return host["engine_pid"], host["worker_pid"]
 
     @contextlib.contextmanager
-    def pushing(self):
+    def pushing(self, data=DATA):
         """Enters once the last host has a part of it."""
         with ThreadPoolExecutor(1) as pool:
-            push = pool.submit(self.hosts.push, {"data": DATA})
+            push = pool.submit(self.hosts.push, {"data": data})
             wait_for(lambda: self.copies(HOSTS - 1)[0] > 0.2, "a part of the push")
             yield push
 
@@ -53,7 +61,7 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path):
     with User(tmp_path) as user, Network(HOSTS, MEGABITS) as network, slice_on(network, user) as (hosts, files):
-        yield Bench(network, hosts, files)
+        yield Bench(user, network, hosts, files)
 
 
 def test_the_controller_sends_one_copy_and_each_host_gets_one_and_nothing_is_readable_on_the_way(bench):
@@ -112,11 +120,12 @@ def test_a_frozen_host_holds_no_other_up_and_goes_on_from_where_it_was(bench, ra
     with bench.pushing() as push, frozen(*pids):
         wait_for(lambda: bench.copies(HOSTS - 1)[0] > 1, "the last host to have it all")
     push.result()
+    wait_for(lambda: set(bench.states()) == {"idle"}, "the host to be seen to run again")
     bench.hosts.run(CHECK, quiet=True)
     assert bench.copies(HOSTS - 1)[0] < 1.25
 
 
-def test_a_slow_host_holds_no_other_up_and_the_user_sees_how_far_it_is(bench, capsys):
+def test_a_slow_host_holds_no_other_up(bench):
     with bench.pushing() as push:
         bench.network.shape(1, 1)
         wait_for(lambda: bench.copies(HOSTS - 1)[0] > 1, "the last host to have it all")
@@ -124,8 +133,15 @@ def test_a_slow_host_holds_no_other_up_and_the_user_sees_how_far_it_is(bench, ca
         bench.network.shape(1, MEGABITS)
     push.result()
     bench.hosts.run(CHECK, quiet=True)
-    shown = "".join(capsys.readouterr())
-    assert behind < 0.9 and "MiB of 15 MiB, " in shown and "/s, " in shown and " left" in shown, shown
+    assert behind < 0.9
+
+
+def test_a_notebook_shows_how_far_a_long_push_is(bench):
+    shown = []
+    with Kernel(bench.user, TPUKERNEL_CONNECTION_FILE=str(bench.files["client"])) as kernel:
+        kernel.run("%load_ext tpukernel\ndata = bytes(40 << 20)")
+        kernel.client.execute_interactive("%pxpush data", output_hook=lambda message: shown.append(message["content"]))
+    assert re.search(r"Sent \d+ MiB of 40 MiB, [\d.]+ [KM]iB/s, \S+ left", str(shown)), shown
 
 
 def test_hosts_that_reach_no_other_get_it_from_the_controller(bench, capsys):
@@ -147,7 +163,31 @@ def test_an_interrupted_push_changes_nothing(bench):
     with bench.pushing() as push:
         bench.network.shape(CONTROLLER, 8)
         bench.hosts.interrupt(cell=bench.hosts.status()["hosts"][0]["cell"])
-    with pytest.raises(tpukernel.CellError):
-        push.result()
+    assert isinstance(push.exception(), tpukernel.CellInterrupted)
     bench.hosts.run("assert data == 'old'", quiet=True)
     assert bench.copies(CONTROLLER)[1] < 1
+
+
+def test_a_value_that_changes_before_it_is_read_again_fails_the_push(bench):
+    data, pids = np.zeros(40_000_000, "u1"), bench.pids(0)
+    with bench.pushing(data) as push:
+        # The hosts behind it fall so far back that the controller no longer holds what they lack.
+        bench.network.shape(1, 1)
+        wait_for(lambda: bench.copies(0)[0] * len(DATA) > 25_000_000, "the first host to be far ahead")
+        data[:] = 1
+        with frozen(*pids):
+            wait_for(lambda: bench.states()[-1] == "idle", "the push to end on the last host")
+        bench.network.shape(1, MEGABITS)
+    with pytest.raises(tpukernel.Error, match="a value changed while it was being pushed"):
+        push.result()
+    bench.hosts.run("assert data == 'old'", targets="1-4", quiet=True)
+
+
+def test_a_push_ends_with_the_python_that_sends_it(bench):
+    code = "import sys, tpukernel; tpukernel.connect(connection_file=sys.argv[1]).push({'data': bytes(10**9)})"
+    with subprocess.Popen([sys.executable, "-c", code, bench.files["client"]]) as sender:
+        wait_for(lambda: bench.copies(0)[0] > 0.2, "a part of the push")
+        sender.kill()
+    # Sooner than the controller gives up on a client that is only cut off.
+    wait_for(lambda: set(bench.states()) == {"idle"}, "the push to end", timeout=60)
+    bench.hosts.run("assert data == 'old'", quiet=True)

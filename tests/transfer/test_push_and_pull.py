@@ -64,7 +64,7 @@ def test_a_push_that_fails_changes_nothing(hosts):
 
 def test_a_push_that_no_hosts_memory_holds_is_refused_before_it_travels(hosts):
     untouched = np.zeros(1 << 30, np.uint8)
-    with pytest.raises(tpukernel.Error, match=r"no room for the data: it takes 4\.0 TiB more, and .* are free"):
+    with pytest.raises(tpukernel.Error, match=r"no room for the data: it takes 4096\.0 GiB more, and .* are free"):
         hosts.push({"huge": [untouched.view() for _ in range(4096)]})
     hosts.run("assert 'huge' not in globals()")
 

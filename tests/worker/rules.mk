@@ -2,9 +2,9 @@
 # pyenv or the PATH, or else from micromamba.
 
 WORKER_PYTHON_oldest := 3.10
-WORKER_PACKAGES_oldest := 'ipython==8.0.*' jax==0.6.2 jaxlib==0.6.2 flax optax orbax-checkpoint==0.11.19
+WORKER_PACKAGES_oldest := 'ipython==8.0.*' jax==0.6.2 jaxlib==0.6.2 flax optax orbax-checkpoint==0.11.19 uvloop
 WORKER_PYTHON_newest := 3.13
-WORKER_PACKAGES_newest := ipython jax optax
+WORKER_PACKAGES_newest := ipython jax optax uvloop
 # Flax trails JAX's releases. `make test` has it, with the newest JAX that it supports.
 WORKER_TESTS_newest := -k 'not flax and not nnx'
 

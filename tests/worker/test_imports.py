@@ -77,3 +77,20 @@ def test_a_cells_spawned_children_run_no_earlier_script(host):
     host.run("from multiprocessing import get_context")
     code = "with get_context('spawn').Pool(1) as pool: print(pool.apply(abs, [-1]))"
     assert host.run(code) == "1\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import asyncio; asyncio.get_running_loop(); print(asyncio.run(asyncio.sleep(0, 'ran')))",
+        "async def run(): return 'ran'\nprint(await run())",
+        "import uvloop, asyncio; asyncio.get_running_loop(); print(uvloop.run(asyncio.sleep(0, 'ran')))",
+    ],
+    ids=["asyncio", "await", "uvloop"],
+)
+def test_asyncio_is_imported_only_on_demand_and_the_loop_is_then_running(fresh_host, code):
+    fresh_host.run("import sys; was_there = 'asyncio' in sys.modules")
+    assert fresh_host.run(code) == "ran\n"
+    fresh_host.run("import asyncio; await asyncio.create_task(asyncio.sleep(0))")
+    # Older ones import it themselves.
+    fresh_host.run("import IPython; assert not was_there or IPython.version_info < (9, 19)")

@@ -185,7 +185,9 @@ async fn carry_out(
         Work::Method { name, arguments, body } => magics::parse_call(&name, &arguments)?.run(invocation, body).await?,
         Work::Call { task, targets, sizes, is_answered, now } => {
             let settings = Settings { now, ..Settings::on(targets) };
-            let finished = follow::call_with(invocation, task, uploads.buffers(sizes).await?, &settings).await?;
+            let finished = follow::call_with(invocation, task, uploads.buffers(sizes).await?, &settings).await;
+            uploads.check_unchanged()?;
+            let finished = finished?;
             if is_answered {
                 finished.check_answered()?;
             }

@@ -63,8 +63,8 @@ fn answer(folder: &Folder) -> Result<()> {
         Ok(Request::Exec { arguments }) => reply(processes::exec(folder, &arguments)),
         Ok(Request::Stop { container }) => reply(processes::stop(folder, container)),
         Ok(Request::Fetch { from, key, file }) => reply(relay::fetch(folder, from, &key, file)),
-        Ok(Request::Share { ip, key, files }) => {
-            reply(relay::share(folder, ip, &key, files))?;
+        Ok(Request::Share { at, key, files }) => {
+            reply(relay::share(folder, at, &key, files))?;
             std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).context("can't read standard input")
         }
     }

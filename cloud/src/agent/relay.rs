@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,8 +33,8 @@ fn on_a_thread<T: Send + 'static>(
 }
 
 /// Serves the files, until the process ends, at the port that it returns.
-pub fn share(folder: &Folder, ip: IpAddr, key: &str, files: Vec<SharedFile>) -> Result<u16> {
-    let listener = std::net::TcpListener::bind((ip, 0)).context(format_args!("can't listen on {ip}"))?;
+pub fn share(folder: &Folder, at: SocketAddr, key: &str, files: Vec<SharedFile>) -> Result<u16> {
+    let listener = std::net::TcpListener::bind(at).context(format_args!("can't listen on {at}"))?;
     let port = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).context("can't listen")?.port();
     let by_digest = Arc::new(HashMap::from_iter(files.into_iter().map(|file| (file.sha256, folder.join(&file.name)))));
     let key = Key::new(key);

@@ -27,7 +27,7 @@ pub enum Request {
     /// Gives [`Ran`].
     Exec { arguments: Vec<String> },
     /// Gives a port, and hands these files to other hosts there until standard input closes.
-    Share { ip: IpAddr, key: String, files: Vec<SharedFile> },
+    Share { at: SocketAddr, key: String, files: Vec<SharedFile> },
     /// Takes a file from a host that shares it.
     Fetch { from: SocketAddr, key: String, file: SharedFile },
     /// With `container`, it looks for one even if the folder has no note of it. The agents of all releases know this

@@ -1,6 +1,6 @@
 //! Getting the runtime, and the wheelhouse if there is one, onto every host.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -89,14 +89,14 @@ struct Offer {
 }
 
 impl Offer {
-    async fn open(host: Remote<'_>, ip: IpAddr, key: &str, files: &[HostFile]) -> Result<Self> {
+    async fn open(host: Remote<'_>, at: SocketAddr, key: &str, files: &[HostFile]) -> Result<Self> {
         let request =
-            Request::Share { ip, key: key.into(), files: files.iter().map(HostFile::shared).collect() }.line()?;
+            Request::Share { at, key: key.into(), files: files.iter().map(HostFile::shared).collect() }.line()?;
         let mut ssh = host.spawn(&["-T", "-o", "ClearAllForwardings=yes"], &host.answer_script()?)?;
         let ended = || Error::new("ssh ended");
         ssh.stdin.as_mut().ok_or_else(ended)?.write_all(&request).await.context("ssh ended")?;
         let reply = own_lines(&mut ssh).await.ok_or_else(ended)?.next_line().await.context("ssh ended")?;
-        Ok(Self { address: SocketAddr::new(ip, read_reply(&reply.ok_or_else(ended)?)?), _ssh: ssh })
+        Ok(Self { address: SocketAddr::new(at.ip(), read_reply(&reply.ok_or_else(ended)?)?), _ssh: ssh })
     }
 }
 
@@ -106,7 +106,7 @@ pub async fn deliver<'a>(
     remotes: &[Remote<'a>],
     folders: &[FolderSurvey],
     files: &[HostFile],
-    addresses: &[Option<IpAddr>],
+    addresses: &[Option<SocketAddr>],
     progress: &dyn Progress,
 ) -> Result<()> {
     let lacking = |remote: Remote| {
@@ -124,7 +124,7 @@ pub async fn deliver<'a>(
     while !waiting.is_empty() {
         let sources = holders.drain(..).filter_map(|holder| Some((holder, addresses[holder.rank as usize]?)));
         let needed = waiting.len().div_ceil(FAN_OUT).min(AT_ONCE).saturating_sub(offers.len());
-        offers.extend(join_all(sources.take(needed).map(|(holder, ip)| Offer::open(holder, ip, key, files))).await);
+        offers.extend(join_all(sources.take(needed).map(|(holder, at)| Offer::open(holder, at, key, files))).await);
         let takers =
             if has_told.load(Ordering::Relaxed) || offers.is_empty() { usize::MAX } else { offers.len() * FAN_OUT };
         holders = waiting.drain(..takers.min(waiting.len())).collect();

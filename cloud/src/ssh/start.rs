@@ -57,7 +57,10 @@ pub async fn start(record: &mut Record, progress: &dyn Progress) -> Result<()> {
     let mut folders = vec![FolderSurvey::default(); settings.hosts.len()];
     kept.iter().for_each(|occupant| folders[occupant.host as usize].clone_from(&occupant.folder));
     let near = |(host, survey): (&Host, &Survey)| host.internal_ip.or_else(|| address::nearest(&survey.addresses, ip));
-    let addresses = Vec::from_iter([Some(ip)].into_iter().chain(settings.hosts.iter().zip(&surveys).skip(1).map(near)));
+    let ips = [Some(ip)].into_iter().chain(settings.hosts.iter().zip(&surveys).skip(1).map(near));
+    // The controller has that port only on its loopback.
+    let port = settings.base_port.map_or(0, |base| base + 2);
+    let addresses = Vec::from_iter(ips.map(|ip| Some(SocketAddr::new(ip?, port))));
     delivery::deliver(&settings.remotes(&name), &folders, &host_files, &addresses, progress).await?;
     if running_controller.is_none() || taken_over.is_some() {
         tell_of_address(&settings, ip, progress);

@@ -52,6 +52,7 @@ struct Transfer {
     /// The connection on which the client was last asked, and when it last gave what was wanted.
     peer: Option<PeerId>,
     heard: Instant,
+    patience: Duration,
     began: Instant,
     described: Instant,
     has_told_of_straight: bool,
@@ -139,6 +140,7 @@ impl Transfers {
             sent: BTreeMap::new(),
             peer: None,
             heard: now,
+            patience: CLIENT_PATIENCE,
             began: now,
             described: now,
             has_told_of_straight: false,
@@ -148,12 +150,19 @@ impl Transfers {
     }
 
     pub fn take_piece(&mut self, scene: &mut Scene, cell: CellId, offset: u64, piece: Option<Bytes>, now: Instant) {
-        match (self.open.get_mut(&cell), piece) {
-            (Some(transfer), Some(piece)) => {
-                transfer.heard = if transfer.window.take(offset, piece) { now } else { transfer.heard }
-            }
-            (Some(_), None) => self.end(scene, cell, "its sender stopped waiting"),
-            (None, _) => {}
+        let Some(transfer) = self.open.get_mut(&cell) else { return };
+        let Some(piece) = piece else { return self.end(scene, cell, "its sender stopped") };
+        if transfer.window.take(offset, piece) {
+            // A client's other pushes may wait behind this one.
+            let client = transfer.client.clone();
+            self.open.values_mut().filter(|each| each.client == client).for_each(|each| each.heard = now);
+        }
+    }
+
+    /// Its client is leaving. It goes on for as long as nothing more is needed from there.
+    pub fn desert(&mut self, cell: CellId) {
+        if let Some(transfer) = self.open.get_mut(&cell) {
+            transfer.patience = PROGRESS_EVERY;
         }
     }
 
@@ -210,7 +219,7 @@ impl Transfers {
                                `tpukernel preflight` names them.";
                 scene.cells.warn(step, *id, warning);
             }
-            deserted.extend((now >= transfer.heard + CLIENT_PATIENCE).then_some(*id));
+            deserted.extend((now >= transfer.heard + transfer.patience).then_some(*id));
         }
         deserted.into_iter().for_each(|cell| self.end(scene, cell, "its sender went away"));
     }

@@ -79,6 +79,7 @@ fn carry_out(
         }
         Request::Withdraw { cell } => {
             parts.cells.withdraw(step, cell);
+            parts.carry(|transfers, _| transfers.desert(cell));
             return Ok(done);
         }
         Request::Keep { yes } => {

@@ -22,12 +22,15 @@ class DormantLoop:
 
     def install(self) -> None:
         after_import("asyncio", lambda _: self._wake())
+        # Asked for only once awake, this would find uvloop half imported.
+        after_import("uvloop", lambda uvloop: self._loop and self._loop.step_aside_in(uvloop, uvloop.Loop))
 
     def _wake(self) -> None:
         if self._loop is not None or channel.forked:
             return
         self._loop = import_module(".event_loop", __package__).Loop()
         self._loop.let_others_run()
+        # If another thread has imported asyncio, the running loop comes with the next cell.
         if self._endings and threading.current_thread() is threading.main_thread():
             self._endings[0] = self._loop.begin_cell()
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from ..channel import channel
 from ..compat.asyncio_loops import Internals, internals
-from ..import_hooks import after_import
 from ..interrupts import interrupts
 from ..steps.places import outwards
 
@@ -70,8 +69,7 @@ class Loop:
 
     def let_others_run(self) -> None:
         """Each way to run a loop refuses to while one is running, so ours then steps aside."""
-        self._step_aside_in(asyncio, asyncio.runners, asyncio.BaseEventLoop, getattr(asyncio, "Runner", None))
-        after_import("uvloop", lambda uvloop: self._step_aside_in(uvloop, uvloop.Loop))
+        self.step_aside_in(asyncio, asyncio.runners, asyncio.BaseEventLoop, getattr(asyncio, "Runner", None))
         set_event_loop = asyncio.set_event_loop
 
         @functools.wraps(set_event_loop)
@@ -84,7 +82,7 @@ class Loop:
 
         asyncio.set_event_loop = set_own_loop  # type: ignore[assignment]
 
-    def _step_aside_in(self, *owners: Any) -> None:
+    def step_aside_in(self, *owners: Any) -> None:
         for owner in owners:
             is_a_runner = getattr(owner, "__name__", "") == "Runner"
             for name in ("run", "close") if is_a_runner else ("run", "run_until_complete", "run_forever"):

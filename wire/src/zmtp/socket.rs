@@ -67,7 +67,12 @@ impl Socket {
         let writing = peer.clone();
         let writer = tokio::spawn(async move { drop(writing.keep_writing(&mut writer, STALL).await) });
         let decoder = Decoder::new(Some(file.key.clone()), false);
-        Ok(Self { peer, writer, reader, decoder, unread: Bytes::new(), local_ip })
+        let mut socket = Self { peer, writer, reader, decoder, unread: Bytes::new(), local_ip };
+        if !file.is_encrypted {
+            // libzmq hangs up on a message that comes before it has sent its own READY.
+            socket.next_item().await.map_err(std::io::Error::other)?;
+        }
+        Ok(socket)
     }
 
     /// It never waits. A cut shows in `receive`.
@@ -81,22 +86,30 @@ impl Socket {
         async move { peer.has_at_most(bytes).await }
     }
 
-    /// The next message, whose signature has held, or `None` once the connection is cut. It is safe to cancel.
-    pub async fn receive(&mut self) -> Result<Option<Message>, WireError> {
+    async fn next_item(&mut self) -> Result<Option<Item>, WireError> {
         loop {
             let mut rest = &self.unread[..];
-            let mut item = self.decoder.next(&mut rest)?;
+            let item = self.decoder.next(&mut rest)?;
             self.unread.advance(self.unread.len() - rest.len());
-            if item.is_none() {
-                let Some((first, rest)) = read_item(&mut self.reader, &mut self.decoder).await? else {
-                    return Ok(None);
-                };
-                (item, self.unread) = (first, rest.into());
+            if item.is_some() {
+                return Ok(item);
             }
-            if let Some(Item::Signed(message)) = item {
+            let Some((item, rest)) = read_item(&mut self.reader, &mut self.decoder).await? else { return Ok(None) };
+            self.unread = rest.into();
+            if item.is_some() {
+                return Ok(item);
+            }
+        }
+    }
+
+    /// The next message, whose signature has held, or `None` once the connection is cut. It is safe to cancel.
+    pub async fn receive(&mut self) -> Result<Option<Message>, WireError> {
+        while let Some(item) = self.next_item().await? {
+            if let Item::Signed(message) = item {
                 return Ok(Some(message));
             }
         }
+        Ok(None)
     }
 }
 
