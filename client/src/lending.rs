@@ -43,11 +43,18 @@ pub async fn lend(invocation: &Invocation, lenders: &Ranks, absent: &Ranks) -> O
     }
     let arguments = json!({"index": index, "lenders": Vec::from_iter(wanted.keys())});
     calls.call_with("lend.unpack", arguments, Vec::new(), Some(&borrowers)).await?;
-    if lenders.len() == 1 {
-        let (to, from) = (absent.named(), lenders.named());
-        invocation.warn(format!(
-            "Only {from} was left, so a variable that differed on {to}, such as a rank, is now wrong.\n"
-        ));
-    }
+    let (to, from) = (absent.named(), lenders.named());
+    invocation
+        .warn(format!("The values of {from} were copied to {to}, so one that differed only there is now wrong.\n"));
     Ok(())
+}
+
+/// Takes up a lending that did not end.
+pub async fn lend_again(invocation: &Invocation) -> Outcome<()> {
+    let answers = Calls(invocation).ask_all::<bool>("restore.has_kept", json!({})).await?;
+    let ranks = |wanted| answers.iter().find(|(_, has_kept)| *has_kept == wanted).map(|(ranks, _)| ranks);
+    match ranks(true).zip(ranks(false)) {
+        Some((lenders, absent)) => lend(invocation, lenders, absent).await,
+        None => Ok(()),
+    }
 }

@@ -117,7 +117,9 @@ impl Record {
     /// Starts `command` in the background unless `role` is running. Save the record afterwards.
     pub fn ensure_running(&mut self, role: &str, command: &mut Command) -> Result<()> {
         if !self.is_running(role) {
-            let process = Process::spawn(command.envs([self.mark()]), &self.log_file(role))?;
+            // The URL is a secret, which a cell's `%env` would show.
+            let process =
+                Process::spawn(command.envs([self.mark()]).env_remove("TPUKERNEL_NOTIFY"), &self.log_file(role))?;
             self.processes.insert(role.into(), process);
         }
         Ok(())

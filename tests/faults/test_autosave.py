@@ -112,7 +112,9 @@ def test_a_kill_in_an_autosave_leaves_the_last_one(user, tmp_path, victim):
 
 def test_an_idle_slice_saves_and_gives_its_hosts_back_unless_something_would_be_lost(user, webhook, tmp_path):
     user.up(2, "--notify", webhook.url)
-    user.run(f"import numpy as np\n{WITH_RANK}large, mixed = bytes(100_000), [open('/dev/null'), np.ones(1 << 20)]")
+    user.run(
+        f"import numpy as np\n{WITH_RANK}large, mixed = bytes(100_000), [open('/dev/null'), *map(np.ones, [9999] * 20)]"
+    )
     user.run(NO_ROOM.format(50_000), "--targets", 1)
     workers = [host["worker_pid"] for host in user.status()["hosts"]]
     with user.start("run", "-c", f"print('began')\n{until_file(tmp_path / 'end')}") as cell:
@@ -140,7 +142,7 @@ def test_an_idle_slice_saves_and_gives_its_hosts_back_unless_something_would_be_
 
 def test_long_cells_hangs_and_deaths_are_posted_without_code_and_the_url_stays_secret(user, webhook, tmp_path):
     assert SECRET not in user.up(2, "--notify", f"hooks/{SECRET}", code=2).stderr
-    user.up(2, "--notify", webhook.url, "--notify-after", "1s")
+    user.up(2, "--notify-after", "1s", env={"TPUKERNEL_NOTIFY": webhook.url})
     webhook.statuses += [429, 503]
     user.run(f"import time\n{WITH_RANK}time.sleep(1) # private")
     assert re.fullmatch(r"tpukernel `default`: cell 1 of \S+ ended well after \d+s\.", webhook.text("cell_ended"))
@@ -199,3 +201,66 @@ def test_saves_go_to_a_bucket(user):
             == len(user("restore", "--list").stdout.splitlines())
             == 3
         )
+
+
+def test_the_autosave_from_before_a_crash_is_kept_and_named(user):
+    user.up(2, "--autosave", "1s")
+    saved = autosaved(user, f"{WITH_RANK}count = 5")
+    user.run("if rank: __import__('os').abort()", code=1)
+    user("restart")
+    assert f"`%pxrestore {saved}` brings it back" in user.run("count = 0").stderr
+    wait_for(lambda: user.status()["last_save"], "an autosave")
+    for _ in range(2):
+        autosaved(user, "count += 1")
+    user("restore", saved)
+    user.run("assert count == 5")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "told"),
+    [
+        (["del model"], "`model` is gone"),
+        (["model['w'][0] = np.nan", "result = model; del model"], "`result` has NaNs"),
+        (["model['w'][0] = np.inf"], "`model` has infinities"),
+    ],
+    ids=["gone", "renamed", "overflowed"],
+)
+def test_the_last_autosave_with_a_sound_model_is_kept_and_offered(user, spoil, told):
+    user.up(2, "--autosave", "1s")
+    saved = autosaved(user, "import numpy as np\nmodel = {'w': np.ones(3), 'mask': np.full(3, -np.inf)}")
+    for code in *spoil, "pass", "pass":
+        autosaved(user, code)
+    assert f"{told}. `%pxrestore {saved}` goes back" in replace(user, 0, 1)
+    user("restore", saved)
+    user.run("assert model['w'].sum() == 3")
+
+
+def test_a_notice_during_a_write_gets_a_save_of_its_own(user, tmp_path):
+    user.up(2, "--autosave", "1s")
+    hold = f"""import os, threading, time
+def fsync(file, real=os.fsync):
+    if threading.current_thread().name == 'tpukernel-autosave':
+        open({str(tmp_path / "reached")!r}, 'w').close()
+        {until_file(tmp_path / "gate")}    real(file)
+os.fsync, count = fsync, 2; del fsync"""
+    user.run(hold)
+    wait_for((tmp_path / "reached").exists, "the write to begin")
+    user.run("count = 3")
+    engine = user.status()["hosts"][1]["engine_pid"]
+    os.kill(engine, signal.SIGTERM)
+    wait_for(lambda: "leaving" in user("logs", "--engine", 1).stdout, "the notice to be taken")
+    (tmp_path / "gate").touch()
+    wait_for(lambda: not is_alive(engine), "the host to go")
+    user("up", "--no-notebook")
+    assert user.run("print(count)").stdout == "[0-1] 3\n"
+
+
+def test_an_idle_slice_keeps_its_hosts_for_what_a_restart_has_not_restored(user):
+    user.up(2)
+    (user.folder / "gone.py").write_text("class Model: pass")
+    user.run("model = __import__('gone').Model()")
+    (user.folder / "gone.py").unlink()
+    assert "still kept" in user("restart", "--keep").stderr
+    user("up", "--no-notebook", "--idle-timeout", "1s")
+    wait_for(lambda: "`%pxrestore --kept` has yet to restore" in warnings(user), "the refusal")
+    assert not user.status()["parked"]

@@ -164,6 +164,7 @@ def test_an_interrupted_push_changes_nothing(bench):
         bench.network.shape(CONTROLLER, 8)
         bench.hosts.interrupt(cell=bench.hosts.status()["hosts"][0]["cell"])
     assert isinstance(push.exception(), tpukernel.CellInterrupted)
+    wait_for(lambda: set(bench.states()) == {"idle"}, "the first host to hear of it")
     bench.hosts.run("assert data == 'old'", quiet=True)
     assert bench.copies(CONTROLLER)[1] < 1
 

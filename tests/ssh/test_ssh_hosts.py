@@ -58,21 +58,20 @@ def test_a_file_of_aliases_behind_a_jump_host_and_repairs(user, start):
 
 
 def test_the_runtime_and_pushes_go_from_host_to_host(user, start):
-    hosts = start(*"abcdefg")
+    hosts = start(*"abcdefgh")
     assert "can't fetch" not in up(user, hosts, "--python", sys.executable).stderr
 
-    def sent(device):
-        counts = (re.search(rf"{device}:((?: +\d+)+)", host.run("cat", "/proc/net/dev"))[1].split() for host in hosts)
-        return [(int(each[0]), int(each[8])) for each in counts]
+    def sent():
+        devices = (re.findall(r"eth\d:(?: +\d+){8} +(\d+)", host.run("cat", "/proc/net/dev")) for host in hosts)
+        return [sum(map(int, counts)) for counts in devices]
 
-    runtime = os.path.getsize(user.binary)
-    from_the_laptop, to_others = [into for into, _ in sent("eth1")], [out for _, out in sent("eth0")]
-    assert max(from_the_laptop[1:]) < runtime / 20 and 0 < to_others[0] < sum(to_others) * 0.9
+    before = sent()
+    runtimes = [round(each / os.path.getsize(user.binary)) for each in before]
+    assert sum(runtimes) == 7 > runtimes[0]
     (user.folder / "code").mkdir()
     (user.folder / "code/data").write_bytes(os.urandom(8_000_000))
     user("sync", user.folder / "code")
-    copies = [(out - before) / 8_000_000 for (_, out), before in zip(sent("eth0"), to_others, strict=True)]
-    assert [round(each) for each in copies] == [1] * 6 + [0]
+    assert [round((now - was) / 8_000_000) for now, was in zip(sent(), before, strict=True)] == [1] * 7 + [0]
 
 
 def test_what_keeps_up_from_logging_in_is_said_once_for_each_cause(user, start):

@@ -230,6 +230,17 @@ def test_a_loop_that_is_preempted_goes_on_bit_for_bit_from_the_save_at_the_notic
         hosts.run("assert bits(train(_stopped.state, range(_stopped.done + 1, 300))) == unbroken and 'own' in state")
 
 
+@pytest.mark.slow
+def test_a_cell_that_launches_with_no_boundary_says_that_it_is_not_saved(user):
+    user.up(2, "--env", "JAX_NUM_CPU_DEVICES=1", "--autosave", "1s")
+    user.run("import jax, time\njax.distributed.initialize()")
+    user.run("split = jax.NamedSharding(jax.make_mesh((2,), 'x'), jax.sharding.PartitionSpec('x'))")
+    user.run("w = jax.jit(lambda: jax.numpy.ones(4), out_shardings=split)")
+    with tpukernel.connect(connection_file=user.connection_file) as hosts:
+        hosts.run("list(map(lambda _: (w(), time.sleep(0.1)), range(10**6)))", block=False)
+        wait_for(lambda: "has no boundary" in " ".join(hosts.status()["warnings"]), "the warning", timeout=180)
+
+
 def test_a_save_of_hosts_that_are_out_of_step_says_so_when_it_is_restored(fresh, tmp_path):
     fresh.out_of_step("jax.block_until_ready(jax.jit(lambda x: (x * (2 + (rank == 1))).sum())(ones))")
     wait_for(lambda: {host["state"] for host in fresh.client.status()["hosts"]} == {"idle"}, "idle hosts")

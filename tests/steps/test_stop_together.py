@@ -104,6 +104,12 @@ def test_interrupts_at_random_moments_leave_whole_steps(hosts, library, name):
     hosts.assert_in_step()
 
 
+def test_a_callers_variable_of_the_same_name_is_kept_too(hosts):
+    inner = "def evaluate(w):\n    while True:\n        w = step(w, 1.0).block_until_ready()\n"
+    hosts.interrupt(hosts.loop(f"{inner}def train(w): evaluate(full(0))\ntrain(full(-5))"))
+    hosts.run("assert value(_stopped.w) > 0 and value(_stopped.train__w) == -5")
+
+
 def test_the_message_gives_the_loop_and_its_counters(hosts):
     cell = hosts.loop(
         "def train(w):\n    for epoch in itertools.count():\n"

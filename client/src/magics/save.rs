@@ -131,6 +131,7 @@ impl Magic for Restore {
             return Ok(Answer::text(table(calls.ask_one("restore.listing", json!({"folder": self.folder})).await?)));
         }
         if self.kept {
+            crate::lending::lend_again(invocation).await?;
             return Ok(Answer::text(format!("Restored {}.\n", saves::restore(invocation, None).await?.counted())));
         }
         let hosts = invocation.status().await?.hosts.len();

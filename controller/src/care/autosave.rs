@@ -30,6 +30,8 @@ pub struct Autosave {
     has_met_notice: bool,
     /// The last save was made at a notice, and no cell has started since.
     pub is_of_notice: bool,
+    /// The same for the save that is being written.
+    is_copy_of_notice: bool,
 }
 
 impl Autosave {
@@ -38,7 +40,7 @@ impl Autosave {
     }
 
     pub fn note_start(&mut self) {
-        self.is_of_notice = false;
+        (self.is_of_notice, self.is_copy_of_notice) = (false, false);
     }
 
     pub fn note_new_engine(&mut self) {
@@ -102,6 +104,11 @@ impl Care {
         if has_moment(scene) {
             return self.start_saving(scene);
         }
+        self.warn_if_overdue(scene, since, interval);
+    }
+
+    fn warn_if_overdue(&mut self, scene: &mut Scene, since: Instant, interval: Duration) {
+        let now = scene.step.now;
         let patience = (MISSED_INTERVALS * interval).max(FIRST_AFTER);
         if scene.users_cells().any(|cell| now >= cell.since.max(since) + patience) {
             let text = format!(
@@ -116,7 +123,9 @@ impl Care {
     fn meet_notice(&mut self, scene: &mut Scene) {
         let holds_notice = scene.hosts.iter().filter(|(_, host)| !host.is_gone() && host.vitals().awaits_save);
         let waiting = holds_notice.map(|(rank, _)| rank).collect::<Ranks>().without(&self.autosave.released);
-        if waiting.is_empty() {
+        // A save that was copied before the notice is not the notice's.
+        let is_writing = self.autosave.saving.as_ref().is_some_and(|saving| saving.cell().is_none());
+        if waiting.is_empty() || is_writing {
             return;
         }
         let is_first = !std::mem::replace(&mut self.autosave.has_met_notice, true);
@@ -138,6 +147,7 @@ impl Care {
         match saving.advance(scene) {
             None => {}
             Some(Progress::Copied(bytes)) => {
+                self.autosave.is_copy_of_notice = self.autosave.has_met_notice;
                 self.autosave.unsaved_since = scene.users_cells().next().map(|_| scene.step.now);
                 let saved =
                     self.stored.last_save.as_ref().map_or(0, |last| last.bytes * (self.stored.saves - 1).min(2));
@@ -152,6 +162,9 @@ impl Care {
                 let interval = self.stored.settings.autosave.map_or(RETRY_AFTER, Duration::from_secs);
                 (self.autosave.saving, self.autosave.not_before) =
                     (None, Some(scene.step.now + interval.min(RETRY_AFTER)));
+                if let Some(since) = self.autosave.unsaved_since {
+                    self.warn_if_overdue(scene, since, interval);
+                }
             }
             Some(Progress::Failed(error)) => self.note_failure(scene, &error),
         }
@@ -165,7 +178,7 @@ impl Care {
 
     fn note_save(&mut self, scene: &mut Scene, save: LastSave, new_flaws: &[String], lost_arrays: Vec<String>) {
         log::info!("saved the variables in {}", save.folder);
-        self.autosave.is_of_notice = self.autosave.has_met_notice;
+        self.autosave.is_of_notice = self.autosave.is_copy_of_notice;
         (self.autosave.saving, self.autosave.lost_arrays, self.storage.fault) = (None, lost_arrays, None);
         self.storage.note_speed(save.bytes, save.seconds - save.seconds_paused);
         self.judge_speed(scene, save.bytes);

@@ -6,6 +6,7 @@ use tpukernel_base::text::duration;
 use tpukernel_base::{Error, Result};
 use tpukernel_wire::protocol::{Down, Release, listed};
 
+use super::saving::KEPT;
 use super::{Care, Concern, Scene};
 use crate::cells::Cells;
 use crate::hosts::{Fitness, Host, Unfit};
@@ -132,6 +133,9 @@ impl Care {
                 Some((failure, _)) if self.can_save(scene) => failure.clone(),
                 _ => "its variables can't be saved while a host is dead, lost, stuck or replaced.".into(),
             }),
+            () if lost.iter().any(|name| name == KEPT) => {
+                Some("the save lacks what `%pxrestore --kept` has yet to restore.".into())
+            }
             () if !lost.is_empty() => Some(format!("the save leaves out the arrays in {}.", listed(lost.iter()))),
             () => None,
         }

@@ -107,6 +107,7 @@ impl Care {
         if let Some(remembered) = remembered.filter(|_| self.stored.settings.series.is_none()) {
             if remembered.saves() {
                 self.note_loss("the hosts were replaced".into());
+                self.stored.saves = 1;
             }
             self.stored.settings = remembered;
         }

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use tpukernel_base::text::{duration, utc};
 use tpukernel_base::{Ranks, Result};
-use tpukernel_wire::protocol::{Task, Verdict};
+use tpukernel_wire::protocol::{LastSave, Task, Verdict, listed};
 
 use super::restoring::{Restored, Restoring};
 use super::saving::stamp;
 use super::{Care, Concern, Scene};
 use crate::cells::Cell;
-use crate::hosts::{Fitness, Unfit};
+use crate::hosts::{Fitness, Host, Unfit};
 use crate::io::Step;
 
 #[derive(Debug, Default)]
@@ -69,7 +69,14 @@ impl Care {
         (self.autosave.unsaved_since, self.autosave.lost_arrays) = Default::default();
         self.recovery = Recovery { has_restarted: self.may_recover(), ..Recovery::default() };
         self.idle.note_activity(scene.step.now);
-        if keeps {
+        let is_hurt = |(_, host): (_, &Host)| matches!(host.unfit(), Some(Unfit::Dead(_) | Unfit::Stuck(_)));
+        if !self.may_recover() && scene.hosts.iter().any(is_hurt) {
+            let told = |save: &LastSave| {
+                format!("The autosave of {} is kept: `%pxrestore {}` brings it back.", utc(save.time), save.folder)
+            };
+            self.stored.recovery = self.stored.last_save.as_ref().map(told);
+            self.spare_saves(scene.step);
+        } else if keeps {
             self.dismiss_loss(scene.step);
         } else if !self.may_recover() {
             (self.stored.last_save, self.stored.recovery) = (None, None);
@@ -165,18 +172,25 @@ impl Care {
                 if agreed.has_heard_of("_stopped") {
                     text += " Its function's variables are in `_stopped`.";
                 }
+                let hidden = agreed.names.iter().filter(|name| name.starts_with("_stopped.") && name.contains("__"));
+                let hidden = Vec::from_iter(hidden);
+                if !hidden.is_empty() {
+                    text += &format!(" Its callers' of the same names are {}.", listed(hidden.into_iter()));
+                }
                 text += &format!("\n{}", agreed.warnings());
                 if let Some((flaws, older)) = found.older {
                     text +=
-                        &format!("In this save {}. `%pxrestore {older}` goes back to before.", flaws.join(", and "));
+                        &format!("In this save {}. `%pxrestore {older}` goes back to before.\n", flaws.join(", and "));
                 }
                 if !is_whole {
+                    text += &format!("Mend that, and run `%pxrestore {}`.", found.folder);
                     self.spare_saves(scene.step);
                 }
             }
             Ok(None) => {}
             Err(error) => {
-                text += &format!("\n{}\nMend that, and run `%pxrestore`.", error.message);
+                let folder = self.stored.last_save.as_ref().map_or("--list", |save| &save.folder);
+                text += &format!("\n{}\nMend that, and run `%pxrestore {folder}`.", error.message);
                 self.spare_saves(scene.step);
             }
         }

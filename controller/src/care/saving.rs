@@ -14,12 +14,16 @@ use tpukernel_wire::protocol::{Agreed, CellId, Json, LastSave, Names};
 use super::Scene;
 use super::asking::{self, Asking};
 
+/// Among the lost arrays, it stands for what `%pxrestart --keep` has kept and not restored.
+pub const KEPT: &str = "--keep";
+
 #[derive(Deserialize)]
 struct Copied {
     #[serde(flatten)]
     names: Names,
     /// The variables that have arrays which no saved one has on this host.
     with_own_arrays: BTreeSet<String>,
+    has_kept: bool,
     bytes: u64,
     seconds: f64,
     devices: Option<Vec<u64>>,
@@ -155,6 +159,7 @@ impl Saving {
         let has_arrays = |name: &&String| copied.iter().any(|(_, host)| host.with_own_arrays.contains(*name));
         self.lost_arrays = agreed.left_out.keys().filter(has_arrays).cloned().collect();
         self.flaws.extend(self.lost_arrays.iter().map(|name| format!("`{name}` is left out")));
+        self.lost_arrays.extend(hosts().any(|(_, host)| host.has_kept).then(|| KEPT.into()));
         let in_step = scene.guard.warnings(scene.hosts, scene.step.now).is_empty();
         self.flaws.extend((!in_step).then(|| "the hosts are out of step".into()));
         (self.since, self.time) = (scene.step.now, scene.step.io.unix_time());

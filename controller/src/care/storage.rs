@@ -1,12 +1,12 @@
 //! Whether the folder for saves will do: that all hosts share it, and how its room and speed suit the variables.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tpukernel_base::text::{duration, size};
-use tpukernel_base::{Rank, Ranks, Result, random_hex};
+use tpukernel_base::{Error, Rank, Ranks, Result, random_hex};
 use tpukernel_wire::protocol::Json;
 
 use super::Scene;
@@ -16,6 +16,7 @@ use super::asking::Asking;
 const TRIAL_BYTES: u64 = 64 << 20;
 /// What GKE gives the pods of a Spot node.
 const SHORTEST_NOTICE: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_mins(2);
 /// Two are kept while a third is written.
 const SAVES_AT_ONCE: u64 = 3;
 
@@ -36,6 +37,7 @@ pub struct Storage {
     /// A trial is wanted once all hosts are there.
     is_due: bool,
     trial: Option<Stage>,
+    deadline: Option<Instant>,
     pub fault: Option<String>,
     bytes_per_second: Option<f64>,
     /// As last seen. A bucket has no limit.
@@ -65,9 +67,17 @@ impl Storage {
     fn take_next_step(&mut self, scene: &mut Scene) -> Result<()> {
         let all = scene.hosts.ranks();
         let bytes = TRIAL_BYTES / all.len().max(1) as u64;
+        if self.trial.is_some() && Some(scene.step.now) > self.deadline {
+            return Err(Error::new(format!(
+                "the folder for saves took no {} in {}",
+                size(TRIAL_BYTES),
+                duration(PATIENCE)
+            )));
+        }
         match &self.trial {
             None if self.is_due && scene.are_all_well() => {
                 let trial = random_hex(4);
+                self.deadline = Some(scene.step.now + PATIENCE);
                 let asking = Asking::start(scene, "try_folder", json!({"trial": trial, "size": bytes}), all);
                 (self.is_due, self.trial) = (false, Some(Stage::Writing(trial, asking)));
             }

@@ -16,7 +16,7 @@ pub struct Stored {
     /// How many autosaves were begun. One may count although its end was never heard of.
     pub(super) saves: u64,
     pub(super) last_save: Option<LastSave>,
-    /// Autosaves whose names sort before this were not restored in full, and are never removed.
+    /// Autosaves whose names sort before this have what the hosts went on without, so they stay.
     pub(super) spared: Option<String>,
     /// The hosts have been given back.
     pub(super) is_parked: bool,

@@ -61,6 +61,10 @@ def _sources(command: str) -> list[str]:
     except ValueError:
         return []
     named = [f"{option} {value}" for option, value in itertools.pairwise(words) if option in SOURCES]
+    for file in (value for option, value in itertools.pairwise(words) if option in ("-r", "--requirement")):
+        with contextlib.suppress(OSError, ValueError):
+            lines = (line.strip() for line in Path(file).read_text("utf-8-sig").splitlines())
+            named += [os.path.expandvars(line) for line in lines if line.startswith((*SOURCES, "--no-index"))]
     return named + [word for word in words if word == "--no-index"]
 
 

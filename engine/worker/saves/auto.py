@@ -9,6 +9,7 @@ import contextlib
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ..shell import Shell
 from ..steps import writes
 from ..transfer import arrays
 from ..transfer.calls import Answer
-from . import flaws, folders, format, restore, shards, surroundings
+from . import flaws, folders, format, restore, retention, shards, surroundings
 from . import write as writing
 from .archive import Damaged
 from .progress import size
@@ -31,11 +32,14 @@ from .storage import Folder
 MOST_OF_MEMORY = 0.8
 # A left-out variable that had arrays may hold the model.
 DONATED = "donated"
+# With a time behind it, the name of an empty file in a save that the hosts went on without.
+SPARED = "spared-"
 
 _one_at_a_time = threading.Lock()
 # Each has at most one save, by its name.
 _copies: dict[str, writing.Taken] = {}
 _left: dict[str, dict[str, shards.Shard]] = {}
+_sizes: dict[str, Counter[str]] = {}
 
 
 def _attempt(step: Callable[[], Any]) -> Any:
@@ -66,6 +70,7 @@ def _free_memory() -> float:
 def _copy(shell: Shell, save: str) -> dict[str, Any]:
     _copies.clear()
     _left.clear()
+    _sizes.clear()
     values = writing.variables(shell, [])
     taken, contents, _ = writing.take(shell, values, readiness.timeout(), origins.job().out_of_step_since)
     needed = sum(shards.least_bytes(each, is_alone=True) for each in taken.shards.values())
@@ -77,8 +82,11 @@ def _copy(shell: Shell, save: str) -> dict[str, Any]:
         taken.shards[number] = shards.copied(each, shares_memory=not is_on_chips)
     saved, left_out = {id(contents.arrays[number]) for number in taken.shards}, taken.index["left_out"]
     lost = [name for name in left_out if flaws.holds_other_arrays(values[name], saved, shell.user_ns)]
-    _copies[save] = taken
+    _copies[save], _sizes[save] = taken, Counter()
+    for number, name in taken.holders.items():
+        _sizes[save][name] += sum(shard.size for shard in taken.shards[number])
     answer = {**taken.names(), "with_own_arrays": sorted({*taken.holders.values(), *lost})}
+    answer["has_kept"] = restore.has_kept(shell, [])[0]
     return {**answer, "bytes": taken.least_bytes(), "devices": surroundings.local_devices()}
 
 
@@ -97,7 +105,7 @@ def _write(save: str) -> dict[str, Any]:
     taken = _copies[save]
     _left[save] = writing.write(taken, _root() / save)
     donated = [name for name, why in taken.index["left_out"].items() if DONATED in why]
-    return {"flaws": sorted({*flaws.in_copies(taken), *(f"`{name}` is left out" for name in donated)})}
+    return {"flaws": sorted({*flaws.in_copies(taken), *(f"`{name}` {retention.LEFT_OUT}" for name in donated)})}
 
 
 def _complete(save: str, hosts: int) -> dict[str, Any]:
@@ -111,29 +119,35 @@ def _complete(save: str, hosts: int) -> dict[str, Any]:
     }
 
 
-def _series(root: Folder, ending: str) -> dict[str, set[str] | None]:
-    """The flaws of each save whose name ends so, the oldest first. One that is not whole has None."""
+def _series(root: Folder, ending: str) -> dict[str, retention.Autosave | None]:
+    """The saves whose names end so, the oldest first. One that is not whole is None."""
 
-    def flaws_of(name: str) -> set[str] | None:
-        return set(folders.manifest(root / name).get("flaws", ())) if folders.is_whole(root / name) else None
+    def read(name: str) -> retention.Autosave:
+        manifest, marks = folders.manifest(root / name), (root / name).files()
+        spared_at = min((mark for mark in marks if mark.startswith(SPARED)), default=None)
+        return retention.Autosave(name, set(manifest.get("flaws", ())), manifest.get("sizes", {}), spared_at)
 
     found = {}
     for name in sorted(name for name in root.folders() if name.endswith(ending)):
         with contextlib.suppress(Damaged):  # It is neither restored nor removed.
-            found[name] = flaws_of(name)
+            found[name] = read(name) if folders.is_whole(root / name) else None
     return found
 
 
 def _commit(save: str, manifest: dict[str, Any], spared: str | None) -> dict[str, Any]:
-    root = _root()
-    earlier = _series(root, save[save.index("-auto-") :])
-    earlier = {name: found for name, found in earlier.items() if name != save and name >= (spared or "")}
-    answer = write_manifest(root / save, manifest)
-    whole = [(name, found) for name, found in earlier.items() if found is not None]
-    for name in earlier.keys() - flaws.to_keep([*whole, (save, set(manifest["flaws"]))]):
+    root, sizes = _root(), _sizes.pop(save)
+    earlier = {name: found for name, found in _series(root, save[save.index("-auto-") :]).items() if name != save}
+    whole = [found for found in earlier.values() if found is not None]
+    for at, found in enumerate(whole):
+        if spared and found.name < spared and not found.spared_at:
+            with (root / found.name).new_file(SPARED + spared):
+                whole[at] = found._replace(spared_at=SPARED + spared)
+    answer = write_manifest(root / save, {**manifest, "sizes": sizes})
+    for name in earlier.keys() - retention.to_keep([*whole, retention.Autosave(save, set(manifest["flaws"]), sizes)]):
         (root / name).remove(format.MANIFEST)
         (root / name).remove_all()
-    return {**answer, "new_flaws": sorted(set(manifest["flaws"]) - whole[-1][1]) if whole else [], "free": root.free()}
+    new_flaws = sorted(set(manifest["flaws"]) - whole[-1].flaws) if whole else []
+    return {**answer, "new_flaws": new_flaws, "free": root.free()}
 
 
 def _discard(save: str) -> None:
@@ -167,7 +181,8 @@ STEPS: dict[str, Callable[..., Any]] = {
 
 def start(question: int, name: str, arguments: dict[str, Any]) -> None:
     def run() -> None:
-        with _one_at_a_time:
+        # A trial must not wait for a save, which may take many minutes.
+        with contextlib.nullcontext() if "trial" in arguments else _one_at_a_time:
             answer = _attempt(lambda: STEPS[name](**arguments))
         channel.send(0, {"answer": {"question": question, "answer": answer or {}}})
 
@@ -177,11 +192,8 @@ def start(question: int, name: str, arguments: dict[str, Any]) -> None:
 def find(shell: Shell, buffers: list[Buffer], series: str, hosts: int) -> Answer:
     """The slice's newest autosave, if it has one."""
     root = folders.resolve(None)
-    whole = [(name, found) for name, found in _series(root, f"-auto-{series}").items() if found is not None]
-    if not whole:
+    if not (whole := [found for found in _series(root, f"-auto-{series}").values() if found is not None]):
         return None, ()
-    (newest, its_flaws), older = whole[-1], None
-    for name, found in whole[:-1]:
-        if new := [flaw for flaw in sorted(its_flaws - found) if not flaw.endswith("is left out")]:
-            older = (new, str(root / name))
-    return {**restore.find(shell, buffers, str(root / newest), hosts)[0], "older": older}, ()
+    better = retention.better(whole)
+    older = better and (better[0], str(root / better[1].name))
+    return {**restore.find(shell, buffers, str(root / whole[-1].name), hosts)[0], "older": older}, ()

@@ -1,9 +1,10 @@
-"""What can be wrong with an autosave, and which older ones are kept for that reason."""
+"""What can be wrong with an autosave."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+import sys
+from collections import Counter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -12,9 +13,6 @@ from ..transfer.replicas import Reading
 from .shards import LARGE
 from .write import Taken
 
-KEPT = 2
-# Of those from before a flaw that the newest has.
-MOST_SPARED = 2
 MOST_SEARCHED = 1_000_000
 
 
@@ -22,9 +20,13 @@ def differing(name: str) -> str:
     return f"the replicas in `{name}` differ"
 
 
+def _has_overflowed(data: Any) -> bool:
+    return bool(data.size > 1 and (data == sys.modules["numpy"].inf).any())
+
+
 def in_copies(taken: Taken) -> set[str]:
     """`taken` has copies, of which equal replicas share one."""
-    flaws = set()
+    flaws, with_nans = set(), Counter[str]()
     for number, name in taken.holders.items():
         shards, reading = taken.shards[number], Reading()
         copies = {id(data): data for data in (shard.read() for shard in shards)}
@@ -33,19 +35,26 @@ def in_copies(taken: Taken) -> set[str]:
         for data in copies.values():
             reading.scan(data, hashing=False, finite=True)
         if reading.has_nan:
-            flaws.add(f"`{name}` has NaNs")
-    return flaws
+            with_nans[name] += 1
+        # Masks have negative ones, and a best loss may begin as one.
+        elif reading.has_infinity and any(_has_overflowed(data) for data in copies.values()):
+            flaws.add(f"`{name}` has infinities")
+    flaws |= {f"`{name}` has NaNs" for name in with_nans}
+    # One array that has them by design must not hide it when the others get them.
+    return flaws | {f"`{name}` has NaNs in several arrays" for name, count in with_nans.items() if count > 1}
 
 
 def holds_other_arrays(value: Any, saved: set[int], namespace: dict[str, Any]) -> bool:
     """For a value that can't be pickled: whether an array would be lost with it, as far as its references show."""
     seen, waiting = {id(namespace), *saved}, [value]
+    numpys_bytes = 0
     while waiting and len(seen) < MOST_SEARCHED + len(saved):
         if id(each := waiting.pop()) in seen or issubclass(type(each), type | ModuleType):
             continue
         seen.add(id(each))
         if arrays.is_numpy_array(each):
-            if each.nbytes >= LARGE and id(each.base) not in saved:
+            numpys_bytes += each.nbytes if id(each.base) not in saved else 0
+            if numpys_bytes >= LARGE:
                 return True
         elif hasattr(type(each), "addressable_shards") and arrays.is_jax_array(each):
             if not each.is_deleted():
@@ -55,15 +64,3 @@ def holds_other_arrays(value: Any, saved: set[int], namespace: dict[str, Any]) -
         elif not (type(each) is dict and "__builtins__" in each):  # A module's globals.
             waiting += gc.get_referents(each)
     return False
-
-
-def to_keep(saves: Iterable[tuple[str, set[str]]]) -> set[str]:
-    """`saves` are names and flaws, the oldest first. Beside the last two, the last before each of their flaws stays."""
-    newest_first = list(saves)[::-1]
-    spared, remaining = [], set[str]().union(*(flaws for _, flaws in newest_first[:1]))
-    for name, flaws in newest_first[1:]:
-        if remaining - flaws:
-            spared.append(name)
-            remaining &= flaws
-    # The last before the latest flaw, and the one with the fewest.
-    return {name for name, _ in newest_first[:KEPT]} | {*spared[: MOST_SPARED - 1], *spared[-1:]}

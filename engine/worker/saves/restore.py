@@ -119,6 +119,10 @@ def _load(shell: Shell, archives: Archives, restore: str) -> dict[str, Any]:
     return {**answer, "unloaded": sorted(unloaded), "kept_as": index["kept_as"]}
 
 
+def has_kept(shell: Shell, buffers: list[Buffer]) -> Answer:
+    return format.archive(folders.rank()) in folders.kept().files(), ()
+
+
 def load(shell: Shell, buffers: list[Buffer], restore: str, folder: str | None) -> Answer:
     """With no folder, what was kept over a restart."""
     _loaded.clear()

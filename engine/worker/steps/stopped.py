@@ -15,7 +15,7 @@ MOST_SHOWN = 6
 
 
 class Stopped(SimpleNamespace):
-    """The locals of the function whose loop was stopped, and those of its callers that they don't hide."""
+    """The locals of the function whose loop was stopped, and of its callers. A hidden one is named `caller__name`."""
 
     def __repr__(self) -> str:
         # Printing an array may wait for a device.
@@ -33,7 +33,12 @@ def function_frames(frame: FrameType, generators: list[FrameType]) -> list[Frame
 
 
 def _locals(frame: FrameType, generators: list[FrameType]) -> dict[str, Any]:
-    return {name: value for each in function_frames(frame, generators) for name, value in each.f_locals.items()}
+    found: dict[str, Any] = {}
+    for each in reversed(function_frames(frame, generators)):
+        for name, value in each.f_locals.items():
+            if found.setdefault(name, value) is not value and each.f_code.co_name.isidentifier():
+                found.setdefault(f"{each.f_code.co_name}__{name}", value)
+    return found
 
 
 @contextlib.contextmanager

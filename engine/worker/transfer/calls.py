@@ -25,7 +25,7 @@ LOOKING = ("show", "memory", "files", "profile.turn")
 # These are in the package `saves`.
 SAVING = (
     *("save.begin", "save.complete", "save.commit", "save.discard"),
-    *("restore.listing", "restore.find", "restore.load", "restore.apply", "restore.discard"),
+    *("restore.listing", "restore.find", "restore.has_kept", "restore.load", "restore.apply", "restore.discard"),
     *("auto.copy", "auto.find", "lend.offer", "lend.plan", "lend.pack", "lend.give", "lend.take", "lend.unpack"),
 )
 
