@@ -239,7 +239,7 @@ impl Host {
             let Some(action) = self.supervisor.next_action() else { break };
             self.perform(action);
         }
-        self.bulks.keep_only(self.supervisor.cell());
+        self.bulks.keep_only(self.supervisor.inner().or(self.supervisor.cell()));
         if let Some(activity) = &mut self.activity {
             activity.set(self.supervisor.is_busy());
         }
@@ -282,6 +282,12 @@ impl Host {
             }
             (Action::Answer(cell, text), Some(worker)) => {
                 worker.send(cell, to_json(&ToWorker::Input(&text)), Buffers::default());
+            }
+            (Action::HandOver(cell, Buffers::CutShort(why) | Buffers::Lost(why)), Some(worker)) => {
+                worker.send(cell, to_json(&ToWorker::Buffers(Some(&why))), Buffers::default());
+            }
+            (Action::HandOver(cell, buffers), Some(worker)) => {
+                worker.send(cell, to_json(&ToWorker::Buffers(None)), buffers);
             }
             (Action::TellGuard(message), Some(worker)) => worker.tell_guard(message),
             (Action::SignalGroup(signal), Some(worker)) => worker.signal_group(signal),

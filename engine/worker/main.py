@@ -175,9 +175,14 @@ def _serve_inside(shell: Shell, request: dict[str, Any], finish: Callable[[], No
     in_notebook, outer_interrupts = shell.look.in_notebook, interrupts.count - interrupts.inner_count
     origins.begin(job)
     interrupts.in_inner = True
-    outcome, buffers = _attempt(
-        lambda: _run(shell, job, "cell", request, [], interrupts.resume), _runs_in_loop("cell", request)
-    )
+    given: list[Buffer] = []
+
+    def begin() -> None:
+        interrupts.resume()
+        if request["has_buffers"]:
+            given.extend(import_module(".waiting", __package__).buffers_of(job.number))
+
+    outcome, buffers = _attempt(lambda: _run(shell, job, "cell", request, given, begin), _runs_in_loop("cell", request))
     interrupts.in_inner = False
     ending = outcome if isinstance(outcome, bytes) else _failed_ending(shell, outcome)
     _survive("flushing the cell's output", _settle_output, shell)
@@ -289,6 +294,6 @@ def main(stack_signal: int, uuid: str, preload: bool) -> None:
             return
         if kind == "cell" and loop.is_next_job_interrupted:
             channel.send(number, {"event": {"done": {"interrupted": None}}})
-        elif kind != "input":  # An answer that came after its `input()` was interrupted.
+        elif kind not in ("input", "buffers"):  # What waited for these was interrupted.
             _serve(shell, guard, number, kind, request, buffers)
         del buffers

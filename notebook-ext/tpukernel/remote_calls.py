@@ -44,8 +44,8 @@ def caller(session: Session, targets: str | None, now: bool = False) -> Call:
     return call
 
 
-def send(session: Session, values: Mapping[str, Any], targets: str | None, sharding: str | None) -> None:
+def send(session: Session, values: Mapping[str, Any], targets: str | None, sharding: str | None, now: bool) -> None:
     if sharding is None:
-        push(caller(session, targets), values, to_all=targets is None)
+        push(caller(session, targets, now), values, to_all=targets is None)
     else:
-        scatter(functools.partial(caller, session), targets, values, sharding)
+        scatter(functools.partial(caller, session, now=now), targets, values, sharding)

@@ -53,12 +53,15 @@ class Slice:
     def _caller(self, targets: Targets, now: bool = False) -> Call:
         return caller(self._session, targets_as_text(targets), now)
 
-    def push(self, values: Mapping[str, Any], targets: Targets = None, *, sharding: str | None = None) -> None:
+    def push(
+        self, values: Mapping[str, Any], targets: Targets = None, *, sharding: str | None = None, now: bool = False
+    ) -> None:
         """Sets these variables on every host, or on `targets`. The values are sent once, for all of them.
 
-        With `sharding`, such as `"P('x')"`, their arrays become global ones, and each host gets only its shards.
+        With `sharding`, such as `"P('x')"`, their arrays become global ones, and each host gets only its shards. With
+        `now`, they are set at the running cell's boundary.
         """
-        send(self._session, values, targets_as_text(targets), sharding)
+        send(self._session, values, targets_as_text(targets), sharding, now)
 
     def pull(self, name: str, targets: Targets = None, *, force: bool = False, now: bool = False) -> Any:
         """The hosts' variable: one value if they agree, else a `PerHost` list with `.ranks`.

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from jupyter_kernel import Kernel
 from local_slice import until_file, wait_for
@@ -34,6 +35,18 @@ def test_a_rate_changes_at_the_same_step_on_all_hosts_inside_a_function(hosts):
         hosts.run("rates.count(1.0), value(params) == sum(rates), lr")
         == f"[0-3] ({int(at[1]) + 1}, True, 'the global')\n"
     )
+    hosts.assert_in_step()
+
+
+def test_a_push_reaches_the_loops_variables_and_may_be_large_or_sharded(hosts):
+    training, data = hosts.loop(TRAIN), bytes(range(251)) * 20_000
+    hosts.client.push({"lr": 0.25, "data": data}, now=True)
+    hosts.client.push({"batch": np.arange(4, dtype="float32")}, sharding="split", now=True)
+    assert not training.done
+    hosts.client.push({"done": True}, now=True)
+    training.wait(120)
+    hosts.run("assert rates[-1] == 0.25 and data == bytes(range(251)) * 20_000 and batch.sharding == split")
+    assert hosts.client.pull("batch").tolist() == [0, 1, 2, 3]
     hosts.assert_in_step()
 
 

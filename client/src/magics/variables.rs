@@ -21,6 +21,9 @@ pub struct Push {
     /// such as P('x') for the current mesh, or a pytree of them
     #[arg(long, value_name = "EXPR")]
     sharding: Option<String>,
+    /// Push at the running cell's next boundary, also to its loop's variables, and let the loop go on
+    #[arg(long)]
+    now: bool,
 }
 
 impl Magic for Push {
@@ -30,7 +33,9 @@ impl Magic for Push {
     async fn run(self, invocation: &Invocation, _: String) -> Outcome {
         let targets = self.hosts.targets.or(invocation.settings().targets);
         let names = split::names(&self.names);
-        Ok(Answer::Value(Json::of(&json!({"names": names, "targets": targets, "sharding": self.sharding}))))
+        Ok(Answer::Value(Json::of(
+            &json!({"names": names, "targets": targets, "sharding": self.sharding, "now": self.now}),
+        )))
     }
 }
 

@@ -57,9 +57,6 @@ impl Cells {
         buffers: Frames,
     ) -> Result<CellId> {
         self.check_room(step)?;
-        if submission.now && !buffers.is_empty() {
-            return Err(Error::usage("a cell that carries data can't run with `--now`"));
-        }
         if !matches!(submission.task, Task::Code(_)) {
             let ranks = hosts.with_ipyparallel_engine(&submission.targets);
             if !ranks.is_empty() {

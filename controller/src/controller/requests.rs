@@ -178,8 +178,8 @@ fn run(parts: &mut Parts, step: &mut Step, caller: Caller, run: Run, buffers: Fr
 fn check_streamed(run: &Run, buffers: &Frames) -> Result<()> {
     let Some(sizes) = &run.streamed else { return Ok(()) };
     let total = sizes.iter().try_fold(0_u64, |sum, size| sum.checked_add(*size));
-    if run.now || !buffers.is_empty() || !matches!(run.task, Task::Call { .. }) {
-        return Err(Error::usage("only a call with no other buffers, and without `--now`, can stream data"));
+    if !buffers.is_empty() || !matches!(run.task, Task::Call { .. }) {
+        return Err(Error::usage("only a call with no other buffers can stream data"));
     } else if sizes.len() > BUFFER_COUNT_LIMIT || !total.is_some_and(|total| (1..=MOST_STREAMED).contains(&total)) {
         return Err(Error::usage(format!(
             "a call streams from 1 byte to 16 TiB, in at most {BUFFER_COUNT_LIMIT} buffers"

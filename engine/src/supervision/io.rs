@@ -65,6 +65,8 @@ pub enum Action {
     TellGuard(Bytes),
     /// Give a line to the cell's `input()`.
     Answer(CellId, String),
+    /// For a cell that runs inside another.
+    HandOver(CellId, Buffers),
     /// Signal the worker and its process group, as a terminal would.
     SignalGroup(Signal),
     /// Send SIGTERM to this one process.

@@ -13,6 +13,8 @@ use crate::config::Startup;
 pub enum ToWorker<'a> {
     Cell(&'a Order),
     Input(&'a str),
+    /// Those of a cell that runs inside another, or why it has none.
+    Buffers(Option<&'a str>),
     Query(&'a Query),
     Comm(&'a Comm),
     /// A request's type, without `_request`, and its content.
@@ -25,7 +27,12 @@ pub enum ToWorker<'a> {
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToGuard<'a> {
-    Run(&'a Order),
+    Run {
+        #[serde(flatten)]
+        order: &'a Order,
+        /// They follow in a [`ToWorker::Buffers`].
+        has_buffers: bool,
+    },
     Interrupt {
         cell: CellId,
     },

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import select
 import sys
 import threading
 from types import FrameType, ModuleType
@@ -16,6 +15,7 @@ from ..frameworks.array_text import without_waiting
 from ..import_hooks import after_import
 from ..interrupts import interrupts
 from ..output import origins, send, streams
+from ..waiting import next_message
 
 # What Jupyter's front ends answer for Ctrl-D.
 END_OF_FILE = "\x04"
@@ -38,15 +38,7 @@ def ask(prompt: object = "", *, password: bool = False) -> str:
     streams.flush()
     send({"event": {"input": {"prompt": str(prompt), "password": password}}})
     while True:
-        if not channel.has_unread():
-            select.select([channel.socket], [], [])
-        # An interrupt in the middle of a frame would lose the channel's place.
-        deferring = interrupts.defer()
-        try:
-            _, message, _ = channel.receive()
-        finally:
-            if deferring:
-                interrupts.resume()
+        _, message, _ = next_message()
         if message.get("input") == END_OF_FILE:
             raise EOFError
         if "input" in message:

@@ -195,9 +195,9 @@ def offer(
     }, () if size > ENCLOSED else pieces
 
 
-def fetch(shell: Shell, buffers: list[Buffer], token: str, last: bool, plan: dict[str, Any] | None = None) -> Answer:
-    """Sends this host's part of a plan: ranges of pieces, and of shards. The plan may come as a buffer."""
-    wanted = (json.loads(bytes(buffers[0])) if plan is None else plan).get(RANK or "", [])
+def fetch(shell: Shell, buffers: list[Buffer], token: str, last: bool) -> Answer:
+    """Sends this host's part of a plan: ranges of pieces, and of shards."""
+    wanted = json.loads(bytes(buffers[0])).get(RANK or "", [])
     held = _held.pop(token, None) if last else _held.get(token)
     if held is None:
         return "gone" if wanted else "sent", ()

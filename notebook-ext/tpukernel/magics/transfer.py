@@ -54,13 +54,14 @@ def pxpush(
     targets: str | None,
     names: list[str],
     sharding: str | None,
+    now: bool,
 ) -> None:
     scope = {**shell.user_ns, **local_ns}
     for name in names:
         check_name(name)
         if name not in scope:
             raise UsageError(f"nothing was pushed: the notebook has no variable `{name}`")
-    send(session, {name: scope[name] for name in names}, targets, sharding)
+    send(session, {name: scope[name] for name in names}, targets, sharding, now)
 
 
 def pxpull(

@@ -86,10 +86,10 @@ class _Unpacker(pickling.Unpacker):
 
 
 class _Pull:
-    def __init__(self, call: Call, name: str, force: bool, packages: list[str], *, copy: bool, now: bool) -> None:
+    def __init__(self, call: Call, name: str, force: bool, packages: list[str], *, copy: bool) -> None:
         """With `copy`, the hosts set a copy of the value aside, so that other cells may run meanwhile."""
         self._call, self._name, self._force, self._copy = call, name, force, copy
-        self._packages, self._now = packages, now
+        self._packages = packages
         self._token = secrets.token_hex(8)
         self._pieces: dict[str, bytearray] = {}
         self._arrays: dict[str, Any] = {}
@@ -210,10 +210,7 @@ class _Pull:
     def _ask_for(self, plan: dict[int, list[Any]], *, last: bool) -> dict[int, Iterator[memoryview]]:
         self._is_held = not last
         arguments = {"token": self._token, "last": last}
-        if self._now:  # A cell at a boundary can carry no buffers.
-            answers = self._call("pull.fetch", {**arguments, "plan": plan}, quiet=True)
-        else:
-            answers = self._call("pull.fetch", arguments, [json.dumps(plan).encode()], quiet=True)
+        answers = self._call("pull.fetch", arguments, [json.dumps(plan).encode()], quiet=True)
         if any(answer.value == "gone" for answer in answers):
             raise _Overtaken
         return {rank: iter(answer.buffers) for answer in answers for rank in answer.ranks}
@@ -323,5 +320,5 @@ def pull(call: Call, name: str, force: bool, now: bool = False) -> Pulled:
 def _pull_once(call: Call, name: str, force: bool, packages: list[str], now: bool) -> Pulled:
     for copy in (True,) if now else (False, True):
         with contextlib.suppress(_Overtaken):
-            return _Pull(call, name, force, packages, copy=copy, now=now).run()
+            return _Pull(call, name, force, packages, copy=copy).run()
     raise Error(f"`{name}` was not pulled: the hosts were restarted in the middle of it, or let go of it", "try again")

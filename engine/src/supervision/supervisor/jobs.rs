@@ -61,7 +61,11 @@ impl Supervisor {
             }
             Some(_) => {
                 (self.inner, self.current) = (Some(cell), cell);
-                self.act(Action::TellGuard(to_json(&ToGuard::Run(order))));
+                let has_buffers = !matches!(&buffers, Buffers::Inline(frames) if frames.is_empty());
+                self.act(Action::TellGuard(to_json(&ToGuard::Run { order, has_buffers })));
+                if has_buffers && !matches!(buffers, Buffers::Coming) {
+                    self.act(Action::HandOver(cell, buffers));
+                }
             }
             None => {
                 let message = to_json(&ToWorker::Cell(order));
@@ -71,7 +75,9 @@ impl Supervisor {
     }
 
     pub(super) fn take_buffers(&mut self, cell: CellId, buffers: Buffers) {
-        if let Some(job) = self.queue.iter_mut().find(|job| job.kind == Kind::Cell && job.number == cell) {
+        if self.inner == Some(cell) {
+            self.act(Action::HandOver(cell, buffers));
+        } else if let Some(job) = self.queue.iter_mut().find(|job| job.kind == Kind::Cell && job.number == cell) {
             job.buffers = buffers;
         }
     }

@@ -195,6 +195,11 @@ impl Supervisor {
         jobs.rfind(|(_, kind)| *kind == Kind::Cell).map(|(number, _)| number)
     }
 
+    /// The cell that runs inside another.
+    pub fn inner(&self) -> Option<CellId> {
+        self.inner
+    }
+
     /// Whether a user's code is running, or a cell is waiting to.
     pub fn is_busy(&self) -> bool {
         self.running().is_some_and(|(_, kind)| kind.runs_user_code()) || self.cell().is_some()

@@ -297,7 +297,7 @@ impl World {
                 assert!(self.watched.is_empty() || !self.is_in_grace(), "WHOLE GRACE: programs outlive the worker");
             }
             Action::TellGuard(order) => self.tell_guard(&order),
-            Action::Ipyparallel(..) | Action::Answer(..) | Action::CountMemoryKills => {}
+            Action::Ipyparallel(..) | Action::Answer(..) | Action::HandOver(..) | Action::CountMemoryKills => {}
         }
     }
 
