@@ -23,7 +23,11 @@ class DormantLoop:
     def install(self) -> None:
         after_import("asyncio", lambda _: self._wake())
         # Asked for only once awake, this would find uvloop half imported.
-        after_import("uvloop", lambda uvloop: self._loop and self._loop.step_aside_in(uvloop, uvloop.Loop))
+        after_import("uvloop", self._step_aside_in_uvloop)
+
+    def _step_aside_in_uvloop(self, uvloop: Any) -> None:
+        if self._loop is not None:
+            self._loop.step_aside_in(uvloop, uvloop.Loop)
 
     def _wake(self) -> None:
         if self._loop is not None or channel.forked:
