@@ -102,7 +102,7 @@ pub async fn network(api: &Api, spec: &mut Spec, notes: &mut Vec<String>) -> Res
     if spec.host_network && api.serves("cilium.io").await? {
         spec.fit.open_controller = spec.node_range.is_empty();
         notes.push(match spec.fit.open_controller {
-            true => "Dataplane V2 can't admit nodes by address, so the controller's ports are open to the cluster, \
+            true => "Dataplane V2 can't admit nodes by address, so the controller's port is open to the cluster, \
                      and only its key guards them"
                 .into(),
             false => "warning: Dataplane V2 may ignore --node-range; leave it out if the hosts don't join".into(),

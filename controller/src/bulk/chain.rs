@@ -101,7 +101,8 @@ impl Chain {
         let Some(Source::Host(source)) = member.source else { return self.move_to_the_end(rank) };
         member.source = None;
         member.is_straight = has_failed && member.setbacks > 1;
-        let blamed = if member.setbacks == 1 { source } else { rank };
+        let is_first = member.setbacks == 1;
+        let blamed = if is_first || (!has_failed && self.bytes_of(source) == self.total) { source } else { rank };
         self.move_to_the_end(blamed);
     }
 
@@ -131,11 +132,14 @@ impl Chain {
                 // If the client is what is slow, nothing waits on the link.
                 _ => !member.is_straight && member.spooled.1 > member.bytes,
             };
+            // Passing over a source that has it all holds nobody up.
+            let may_go_on =
+                member.setbacks < 2 || self.source_of(*rank).is_some_and(|it| self.bytes_of(it) == self.total);
             let is_slow = |progress: &u64| progress * SLOW_BY < self.best_progress.max(1);
             match progress(member).filter(is_slow).filter(|_| had_more) {
                 _ if member.is_silent => setbacks.push((*rank, None)),
                 Some(0) => setbacks.push((*rank, Some(true))),
-                Some(_) if member.setbacks < 2 => setbacks.push((*rank, Some(false))),
+                Some(_) if may_go_on => setbacks.push((*rank, Some(false))),
                 _ => {}
             }
         }

@@ -70,7 +70,7 @@ impl Care {
         self.recovery = Recovery { has_restarted: self.may_recover(), ..Recovery::default() };
         self.idle.note_activity(scene.step.now);
         let is_hurt = |(_, host): (_, &Host)| matches!(host.unfit(), Some(Unfit::Dead(_) | Unfit::Stuck(_)));
-        if !self.may_recover() && scene.hosts.iter().any(is_hurt) {
+        if self.stored.saves > 0 && !self.may_recover() && scene.hosts.iter().any(is_hurt) {
             let told = |save: &LastSave| {
                 format!("The autosave of {} is kept: `%pxrestore {}` brings it back.", utc(save.time), save.folder)
             };

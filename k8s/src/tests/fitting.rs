@@ -154,10 +154,10 @@ async fn on_dataplane_v2_hosts_on_their_nodes_network_reach_the_controller_but_n
         (path == "/apis").then(|| (200, json!({"groups": [{"name": "cilium.io", "versions": []}]})))
     });
     cluster.up(&given(), &options()).await.unwrap();
-    assert!(cluster.shown().contains("the controller's ports are open to the cluster"));
+    assert!(cluster.shown().contains("the controller's port is open to the cluster"));
     let ingress = cluster.get("networkpolicies/tpukernel-demo")["spec"]["ingress"].take();
     assert_eq!(ingress[0]["from"].as_array().unwrap().len(), 1);
-    assert_eq!(ingress[1], json!({"ports": Vec::from_iter((7100..7114).map(|port| json!({"port": port})))}));
+    assert_eq!(ingress[1], json!({"ports": [{"port": 7100}]}));
 }
 
 #[tokio::test]

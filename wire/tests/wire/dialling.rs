@@ -28,7 +28,7 @@ async fn received(bytes: &[u8]) -> Result<Option<Message>, WireError> {
 
 #[tokio::test]
 async fn a_length_past_the_limit_is_refused_before_its_bytes_come() {
-    let frames = signed("reply").into_frames();
+    let frames = signed("tpukernel_reply").into_frames();
     assert!(received(&encode(&frames, 0)).await.unwrap().is_some());
     assert!(received(&header(0, 1 << 60)).await.is_err());
     assert!(received(&[encode(&frames, MORE), header(0, 9 << 30)].concat()).await.is_err());
