@@ -1,6 +1,6 @@
 """Starts a four-host slice, executes a notebook in a real Jupyter kernel, prints its outputs and stops the slice.
 
-python examples/execute.py examples/quickstart.ipynb
+python examples/execute.py examples/quickstart.ipynb [FLAGS OF UP...]
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ def show(cell: nbformat.NotebookNode, **_: object) -> None:
     print(flush=True)
 
 
-def execute(path: Path) -> bool:
+def execute(path: Path, flags: list[str]) -> bool:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
         # A home of its own keeps the demo away from the user's slices.
         for name in ("TPUKERNEL_NAME", "TPUKERNEL_CONNECTION_FILE"):
             os.environ.pop(name, None)
         os.environ["TPUKERNEL_HOME"] = folder
-        subprocess.run(["tpukernel", "up", "--local", "--slice", "v5litepod-16", "--no-notebook"], check=True)
+        subprocess.run(["tpukernel", "up", "--local", "--slice", "v5litepod-16", "--no-notebook", *flags], check=True)
         try:
             NotebookClient(notebook, timeout=600, on_cell_executed=show).execute()
         except CellExecutionError:
@@ -45,6 +45,6 @@ def execute(path: Path) -> bool:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    sys.exit(0 if execute(Path(sys.argv[1])) else 1)
+    sys.exit(0 if execute(Path(sys.argv[1]), sys.argv[2:]) else 1)

@@ -15,7 +15,7 @@ from . import forks, fresh_imports, lasting, synced_before, tracebacks, user_sit
 from .channel import Buffer, Value, channel, encode
 from .compat import probes, spawning
 from .facts import facts
-from .frameworks import jax_again, jax_cluster
+from .frameworks import jax_again, peers
 from .frameworks.jax_options import options
 from .frameworks.jax_watch import jax_watch
 from .import_hooks import after_import
@@ -127,7 +127,7 @@ def _settle_pipes(job: int) -> None:
 
 
 def _tell_news() -> None:
-    if jax_watch.imported:
+    if jax_watch.imported or jax_watch.others:
         jax_watch.look(memory=False)
         options.note_mesh()
     if facts.may_have_changed:
@@ -235,11 +235,12 @@ def _start(uuid: str, preload: bool) -> Shell:
     interrupts.show = functools.partial(streams.show_error, "a signal handler raised outside a cell's code")
     forks.install()
     spawning.install(lambda: origins.job().script or origins.current.script)
-    jax_cluster.install()
+    peers.install()
     after_import("jax", jax_again.install)
     after_import("jax", jax_watch.start)
     after_import("jax", options.note_import)
     after_import("jax", lambda jax: import_module(".frameworks.compile_cache", __package__).install())
+    after_import("torch_xla", lambda _: import_module(".frameworks.torch_xla_watch", __package__).install())
     if preload:
         _survive("importing ipyparallel", import_module(".ipyparallel.requests", __package__).preload)
     fresh_imports.install()
@@ -254,6 +255,7 @@ def main(stack_signal: int, uuid: str, preload: bool) -> None:
 
     guard = Guard(shell.user_ns, functools.partial(_serve_inside, shell))
     after_import("jax", lambda jax: import_module(".frameworks.jax_steps", __package__).JaxSteps(jax).start(guard))
+    after_import(peers.C10D, lambda _: import_module(".frameworks.torch_steps", __package__).TorchSteps(guard).start())
 
     # All that exists now lives as long as the worker, so the collector need never look at it.
     gc.freeze()

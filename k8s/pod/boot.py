@@ -30,6 +30,8 @@ ENGINE_FILE = PRIVATE / "security" / "ipcontroller-engine.json"
 INSTALLED = PRIVATE / f"installed-{digest(SPEC)}.json"
 BINARY = LOCAL / "bin" / "tpukernel"
 JAX_PORT = 8482
+# For PyTorch's store, clear of the ports from 8476 on that torch_xla gives its processes.
+MASTER_PORT = 8500
 TPU_PORT = 8471
 
 
@@ -206,7 +208,8 @@ def peers(pattern: str) -> dict[str, str]:
 def engine(first_host: str) -> NoReturn:
     more = {"TPUKERNEL_TUNED": SPEC["accelerator"]} if SPEC["tune"] else {}
     lasting = {"TPUKERNEL_SAVES": COMMON / "saves" / SPEC["name"], "TPUKERNEL_LASTING": PRIVATE / "hosts"}
-    more.update({name: os.environ.get(name, str(path)) for name, path in lasting.items()})
+    master = {"TPUKERNEL_MASTER_ADDR": first_host, "TPUKERNEL_MASTER_PORT": MASTER_PORT}
+    more.update({name: os.environ.get(name, str(value)) for name, value in {**lasting, **master}.items()})
     if pattern := os.environ.get("TPUKERNEL_HOST_PATTERN"):
         for name, value in peers(pattern).items():
             # Ours replace what a device plugin has set. `--env` replaces ours, and unsets them if it is empty.

@@ -13,6 +13,11 @@ pub const LASTING: &str = "TPUKERNEL_LASTING";
 /// `HOST:PORT` of rank 0, set where JAX can't find its cluster by itself. The worker then tells JAX.
 pub const JAX_COORDINATOR: &str = "TPUKERNEL_JAX_COORDINATOR";
 
+/// Rank 0's address, and the port at which PyTorch's hosts meet there. Commands use the next one. PyTorch's own
+/// `MASTER_ADDR` stays unset, since it would mislead `xla://`.
+pub const MASTER_ADDR: &str = "TPUKERNEL_MASTER_ADDR";
+pub const MASTER_PORT: &str = "TPUKERNEL_MASTER_PORT";
+
 const WORKER_ID: &str = "TPU_WORKER_ID";
 const WORKER_HOSTNAMES: &str = "TPU_WORKER_HOSTNAMES";
 const SLICE_ID: &str = "MEGASCALE_SLICE_ID";
@@ -56,6 +61,11 @@ pub fn rank_from(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
     Ok(Some(slice.saturating_mul(hosts_per_slice).saturating_add(worker)))
 }
 
+/// The port for PyTorch that goes with one that was picked for JAX, from 20,000 up.
+pub fn master_port(jax_port: u16) -> u16 {
+    jax_port.saturating_sub(10_000)
+}
+
 /// What makes a process on this machine stand in for a TPU host, with CPU devices for its chips.
 pub fn local_environment(rank: Rank, hosts: u32, devices: u32, jax_port: u16) -> Vec<(&'static str, String)> {
     let coordinator = format!("127.0.0.1:{jax_port}");
@@ -66,6 +76,8 @@ pub fn local_environment(rank: Rank, hosts: u32, devices: u32, jax_port: u16) ->
         ("JAX_NUM_CPU_DEVICES", devices.to_string()),
         ("JAX_COORDINATOR_BIND_ADDRESS", coordinator.clone()),
         (JAX_COORDINATOR, coordinator),
+        (MASTER_ADDR, "127.0.0.1".into()),
+        (MASTER_PORT, master_port(jax_port).to_string()),
         ("TPU_SKIP_MDS_QUERY", "1".into()),
     ]
 }

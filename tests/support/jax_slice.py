@@ -43,6 +43,8 @@ def shown(cell):
 
 
 class JaxSlice(contextlib.AbstractContextManager):
+    prelude = PRELUDE
+
     def __init__(self, user):
         self.user, self.client = user, tpukernel.connect(connection_file=user.connection_file)
         self._has_joined = False
@@ -55,7 +57,7 @@ class JaxSlice(contextlib.AbstractContextManager):
         if status["warnings"] or any(host["state"] != "idle" for host in status["hosts"]):
             self.restart()
         if not self._has_joined:
-            self.run(PRELUDE)
+            self.run(self.prelude)
             self._has_joined = True
             assert self.user.status()["in_step"], self.user("status").stdout
 

@@ -61,15 +61,16 @@ impl Magic for Show {
 
     async fn run(self, invocation: &Invocation, _: String) -> Outcome {
         // Each shard is read by one of the targets that have it, so they must know each other's process indexes.
-        let mut processes = None;
+        let (mut processes, mut ranks) = (None, None);
         if let Some(targets) = self.looking.targets(invocation) {
             let hosts = invocation.status().await?.hosts;
             let chosen = hosts.iter().map(|host| host.rank).collect::<Ranks>().select(&targets)?;
             let chosen = hosts.iter().filter(|host| chosen.contains(host.rank));
+            ranks = Some(Vec::from_iter(chosen.clone().map(|host| host.rank)));
             processes = Some(Vec::from_iter(chosen.filter_map(|host| host.jax.as_ref()?.process_index)));
         }
         let expression = self.expression.join(" ");
-        let arguments = json!({"expression": expression, "processes": processes});
+        let arguments = json!({"expression": expression, "processes": processes, "ranks": ranks});
         Ok(show::page(&expression, &self.looking.ask(invocation, "show", &arguments).await?).into_answer())
     }
 }

@@ -47,10 +47,13 @@ impl Environment {
 
     /// With the user's variables and ours, but not yet with our packages.
     fn bare_command(&self, program: impl AsRef<OsStr>) -> Command {
-        let Launch { rank, hosts, worker, jax_coordinator, .. } = &self.launch;
+        let Launch { rank, hosts, worker, jax_coordinator, master, .. } = &self.launch;
         let mut command = Command::new(program);
         if let Some(address) = jax_coordinator.as_ref().filter(|_| !has_chips()) {
             command.env(host::JAX_COORDINATOR, address).env("JAX_COORDINATOR_BIND_ADDRESS", address);
+        }
+        if let Some(master) = master {
+            command.env(host::MASTER_ADDR, master.ip().to_string()).env(host::MASTER_PORT, master.port().to_string());
         }
         let mut given = BTreeMap::from_iter(RunFlags::split(&worker.docker_run_flags).variables);
         given.extend(worker.env.iter().cloned());

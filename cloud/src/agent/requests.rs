@@ -66,6 +66,8 @@ pub struct Launch {
     pub worker: Worker,
     /// For a host without chips, where JAX can't find its peers by itself.
     pub jax_coordinator: Option<String>,
+    /// Where PyTorch's hosts meet.
+    pub master: Option<std::net::SocketAddr>,
 }
 
 /// Where the worker runs.

@@ -1,4 +1,4 @@
-//! The one address that the controller listens on, and the port of JAX's coordinator beside it.
+//! The one address that the controller listens on, and the ports of JAX's coordinator and PyTorch's store there.
 
 use std::net::IpAddr;
 
@@ -51,6 +51,10 @@ fn common_bits(a: IpAddr, b: IpAddr) -> u32 {
 pub fn jax_port(slice: &str, base_port: Option<u16>) -> u16 {
     let digest = Sha256::digest(slice);
     base_port.map_or(20_000 + u16::from_le_bytes([digest[0], digest[1]]) % 5_000 * 2, |base| base.saturating_add(14))
+}
+
+pub fn master_port(slice: &str, base_port: Option<u16>) -> u16 {
+    base_port.map_or_else(|| tpukernel_slice::host::master_port(jax_port(slice, None)), |base| base.saturating_add(16))
 }
 
 #[cfg(test)]

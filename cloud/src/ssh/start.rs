@@ -243,7 +243,8 @@ impl<'a> Wanted<'a> {
         // Several TPUs are several JAX worlds, so no one coordinator would be right.
         let jax_coordinator = (self.settings.tpus.len() <= 1)
             .then(|| SocketAddr::new(ip, address::jax_port(&name, base_port)).to_string());
-        Launch { name, rank, hosts, worker: self.settings.worker.clone(), jax_coordinator }
+        let master = Some(SocketAddr::new(ip, address::master_port(&name, base_port)));
+        Launch { name, rank, hosts, worker: self.settings.worker.clone(), jax_coordinator, master }
     }
 
     /// Fails if a controller or an engine runs with other settings.

@@ -168,13 +168,13 @@ impl Hosts {
 
     pub fn groups(&self, hosts: usize) -> Vec<Group<'_>> {
         let (world_of, mut groups) = (self.world_of(hosts), Vec::new());
-        let mut meshes: BTreeMap<(&str, MeshId), &Ranks> = BTreeMap::new();
+        let mut meshes: BTreeMap<(Option<&str>, MeshId), &Ranks> = BTreeMap::new();
         let mut by_process = BTreeMap::new();
         for (rank, state) in self.iter().filter(|(_, state)| state.is_watching) {
             by_process.extend(state.process.map(|process| ((world_of(state), process, rank), state)));
             for tally in &state.meshes {
                 if tally.processes.len() > 1 {
-                    meshes.insert((world_of(state), tally.mesh), &tally.processes);
+                    meshes.insert(((!tally.is_of_ranks).then(|| world_of(state)), tally.mesh), &tally.processes);
                 } else {
                     let members = vec![Member { rank, state, tally }];
                     groups.push(Group { key: (Ranks::one(rank), tally.mesh), members, size: 1 });
@@ -182,10 +182,18 @@ impl Hosts {
             }
         }
         for ((world, mesh), processes) in meshes {
-            let found = processes
-                .runs()
-                .flat_map(|run| by_process.range((world, *run.start(), 0)..=(world, *run.end(), Rank::MAX)));
-            let mut members: Vec<Member> = found.map(|((.., rank), state)| Member::of(mesh, *rank, state)).collect();
+            let mut members: Vec<Member> = match world {
+                Some(world) => processes
+                    .runs()
+                    .flat_map(|run| by_process.range((world, *run.start(), 0)..=(world, *run.end(), Rank::MAX)))
+                    .map(|((.., rank), state)| Member::of(mesh, *rank, state))
+                    .collect(),
+                None => self
+                    .among(processes)
+                    .filter(|(_, state)| state.is_watching)
+                    .map(|(rank, state)| Member::of(mesh, rank, state))
+                    .collect(),
+            };
             members.sort_by_key(|member| member.rank);
             let key = (members.iter().map(|member| member.rank).collect(), mesh);
             groups.push(Group { key, members, size: processes.len() });

@@ -131,8 +131,8 @@ impl Steps {
 
     /// Says whether the cell's hosts are to stop together. If not, or if they were already, they must get SIGINT.
     pub fn interrupt(&mut self, cell: &CellView, now: Instant) -> bool {
-        let has_launches =
-            self.hosts.among(&cell.pending).any(|(_, state)| state.is_watching && state.process.is_some());
+        let has_begun = |state: &StepState| state.process.is_some() || !state.meshes.is_empty();
+        let has_launches = self.hosts.among(&cell.pending).any(|(_, state)| state.is_watching && has_begun(state));
         let may_have_launches = has_launches || !self.has_heard_from(&cell.pending);
         let watch = self.watches.entry(cell.id).or_default();
         if std::mem::replace(&mut watch.was_interrupted, true) {

@@ -172,6 +172,7 @@ fn senseless_state(dice: &mut Rng) -> Box<StepState> {
     let tally = |dice: &mut Rng| Tally {
         mesh: dice.u32(..2),
         processes: Ranks::all([0, 1, 3, Ranks::LIMIT][dice.usize(..4)]),
+        is_of_ranks: dice.bool(),
         count: number(dice),
         hash: dice.u64(..2),
         in_cell: number(dice),

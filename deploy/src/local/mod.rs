@@ -46,10 +46,11 @@ fn engine_role(rank: Rank) -> String {
     format!("engine-{rank}")
 }
 
-/// JAX binds its port much later, so it lies below those that the system hands out meanwhile.
+/// JAX and PyTorch bind their ports much later, so those lie below the ones that the system hands out meanwhile.
 fn spare_port() -> Result<u16> {
     let offset = u16::from_str_radix(&tpukernel_base::random_hex(2), 16).unwrap_or_default() % 10_000;
-    let port = (20_000 + offset..32_000).find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok());
+    let is_free = |port: u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    let port = (20_000 + offset..32_000).find(|port| is_free(*port) && is_free(host::master_port(*port)));
     port.ok_or_else(|| Error::new("can't open a port on 127.0.0.1"))
 }
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import synced_before
-from ..frameworks import child_site, jax_cluster
+from ..frameworks import child_site, peers
 from ..interrupts import interrupts
 from ..shell import Failed
 from .awaited import announce
@@ -25,6 +25,8 @@ ESCALATION = ((signal.SIGINT, 2.0), (signal.SIGTERM, 2.0), (signal.SIGKILL, 2.0)
 
 # JAX's own is 8482.
 SPARE_JAX_PORT = "8483"
+# As with JAX, a command gets the port after the worker's.
+MASTER_PORT = "TPUKERNEL_MASTER_PORT"
 PYTHONS = ("python", "python3")
 CHIPS = ("/dev/accel", "/dev/vfio/")
 
@@ -57,11 +59,13 @@ def _name_python(folder: Path) -> list[str]:
 def _environment(extra: dict[str, str]) -> Iterator[dict[str, str]]:
     environment = dict(os.environ)
     # The worker's own JAX may be serving on the usual port, and a stranger that joined it there would end it.
-    if jax_cluster.COORDINATOR in environment:
-        host, _, port = environment[jax_cluster.COORDINATOR].rpartition(":")
-        environment[jax_cluster.COORDINATOR] = environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"{host}:{int(port) + 1}"
+    if peers.COORDINATOR in environment:
+        host, _, port = environment[peers.COORDINATOR].rpartition(":")
+        environment[peers.COORDINATOR] = environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"{host}:{int(port) + 1}"
     else:  # Whether or not this host has imported JAX, since all hosts must agree.
-        environment.setdefault(jax_cluster.PORT, SPARE_JAX_PORT)
+        environment.setdefault(peers.PORT, SPARE_JAX_PORT)
+    if environment.get(MASTER_PORT, "").isdigit():
+        environment[MASTER_PORT] = str(int(environment[MASTER_PORT]) + 1)
     if "matplotlib_inline" in environment.get("MPLBACKEND", ""):
         del environment["MPLBACKEND"]
     # `python` means the hosts' Python, even if its environment was never activated.
@@ -69,7 +73,7 @@ def _environment(extra: dict[str, str]) -> Iterator[dict[str, str]]:
     environment.update(extra)
     if synced := synced_before.roots():
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*synced, environment.get("PYTHONPATH")]))
-    has_no_chips = environment.get("JAX_PLATFORMS") == "cpu" or jax_cluster.COORDINATOR in environment
+    has_no_chips = environment.get("JAX_PLATFORMS") == "cpu" or peers.COORDINATOR in environment
     environment.setdefault("PJRT_DEVICE", "CPU" if has_no_chips else "TPU")
     with contextlib.ExitStack() as cleanup:
         # A Python program needs the same help as the worker.

@@ -1,1 +1,1 @@
-"""What the worker does for JAX. It never imports a framework before the user does."""
+"""What the worker does for JAX and PyTorch. It never imports a framework before the user does."""

@@ -20,6 +20,12 @@ GLANCE = 0.5
 
 # While a value is being shown, it says whether an array may be read.
 _may_read: ContextVar[Callable[[Any], bool] | None] = ContextVar("tpukernel_may_read", default=None)
+_is_glancing = ContextVar("tpukernel_is_glancing", default=False)
+
+
+def is_glancing() -> bool:
+    """Whether the text is for an editor, a traceback or the debugger, which one host may make alone."""
+    return _is_glancing.get()
 
 
 def _stand_in(array: Any) -> str | None:
@@ -40,11 +46,12 @@ def without_waiting(show: Callable[Arguments, Result]) -> Callable[Arguments, Re
     @functools.wraps(show)
     def show_at_once(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         deadline = time.monotonic() + GLANCE
-        before = _may_read.set(lambda array: is_ready_by(array, deadline))
+        before, was_glancing = _may_read.set(lambda array: is_ready_by(array, deadline)), _is_glancing.set(True)
         try:
             return show(*args, **kwargs)
         finally:
             _may_read.reset(before)
+            _is_glancing.reset(was_glancing)
 
     return show_at_once
 

@@ -1,4 +1,4 @@
-"""A Python program that the worker starts needs the same help as the worker: fresh imports, and its JAX cluster."""
+"""A Python program that the worker starts needs the same help as the worker: fresh imports, and its peers."""
 
 from __future__ import annotations
 
@@ -11,17 +11,21 @@ MODULES = (
     "fresh_imports.py",
     "compat/probes.py",
     "compat/jax_cluster.py",
-    "frameworks/jax_cluster.py",
+    "frameworks/peers.py",
     "frameworks/unwatched.py",
+    "compat/torch_xla_runtime.py",
+    "frameworks/slice_store.py",
+    "frameworks/torch_groups.py",
+    "frameworks/torch_xla_setup.py",
 )
 
 SITECUSTOMIZE = """\
 import os, sys
 if sys.version_info >= (3, 10):
     from tpukernel_site import fresh_imports
-    from tpukernel_site.frameworks import jax_cluster, unwatched
+    from tpukernel_site.frameworks import peers, unwatched
     fresh_imports.install()
-    jax_cluster.install()
+    peers.install()
     unwatched.install()
 sys.path.remove(os.path.dirname(__file__))
 ours = sys.modules.pop("sitecustomize")

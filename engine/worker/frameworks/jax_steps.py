@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 import zlib
-from types import FrameType, FunctionType, ModuleType
+from collections.abc import Iterator
+from types import FrameType, ModuleType
 from typing import Any
 
 from ..compat import jax_launches
 from ..compat.jax_launches import Compilation, launch_hooks
 from ..compat.jax_state import backend_reader, coordinator_reader
-from ..steps import shelter
+from ..steps import captured, shelter
 from ..steps.callee import callee
 from ..steps.guard import Guard, default_mode
 from ..steps.launches import MAIN, Mesh, Program, recorder
@@ -104,8 +105,8 @@ class JaxSteps:
         namesakes = [each for each, _ in list(self._programs) if each.strip("_") == name]
         return len(namesakes) == 1 and None not in self._by_name.get(name, ())
 
-    def compiled(self, value: object) -> FunctionType | None:
-        return jax_launches.compiled_function(value)
+    def stale_values(self, changed: dict[str, Any], variables: dict[str, Any]) -> Iterator[str]:
+        return captured.warnings(changed, variables, jax_launches.compiled_function)
 
     def live_arrays(self) -> list[Any]:
         return [] if backend_reader.use(lambda read: read()) is None else list(sys.modules["jax"].live_arrays())

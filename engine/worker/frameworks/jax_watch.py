@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -48,6 +49,11 @@ class JaxWatch:
         self.imported = False
         self._sent: dict[str, Any] = {}
         self._lock = threading.Lock()
+        self.others: list[Callable[[], bool]] = []
+
+    def also_ask(self, has_joined_hosts: Callable[[], bool]) -> None:
+        """The controller must know of another framework's collectives too, for when a host is lost."""
+        self.others.append(has_joined_hosts)
 
     def start(self, jax: ModuleType) -> None:
         self.imported = True
@@ -59,10 +65,12 @@ class JaxWatch:
             self.look(memory=True)
 
     def look(self, *, memory: bool) -> None:
-        facts: dict[str, Any] = backend_reader.use(lambda read: _devices(read(), memory=memory)) or {}
-        # On a TPU, libtpu joins the hosts even without `jax.distributed`.
-        spans_hosts = backend_reader.use(lambda read: _spans_hosts(read()))
-        facts["distributed"] = bool(spans_hosts or distributed_reader.use(lambda read: read()))
+        facts: dict[str, Any] = {"distributed": any(ask() for ask in self.others)}
+        if self.imported:
+            facts |= backend_reader.use(lambda read: _devices(read(), memory=memory)) or {}
+            # On a TPU, libtpu joins the hosts even without `jax.distributed`.
+            spans_hosts = backend_reader.use(lambda read: _spans_hosts(read()))
+            facts["distributed"] |= bool(spans_hosts or distributed_reader.use(lambda read: read()))
         with self._lock:
             # A look that began before the last one was sent must not undo it.
             facts["distributed"] = facts["distributed"] or (memory and self._sent.get("distributed", False))

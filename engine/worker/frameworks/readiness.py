@@ -40,7 +40,9 @@ def timeout() -> float:
 
 
 def shape_and_type(array: Any) -> str:
-    return f"{array.dtype}{list(array.shape)}"
+    from ..transfer.tensors import type_name
+
+    return f"{type_name(array.dtype)}{list(array.shape)}"
 
 
 def is_pending(array: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 
 from ..transfer.replicas import CHUNK
+from ..transfer.tensors import as_numbers
 
 MOST_BINS = 64
 # The heat map's rows and columns, at most.
@@ -36,6 +37,7 @@ def chunks(piece: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
 
 
 def as_reals(chunk: Any) -> Any:
+    chunk = as_numbers(chunk)
     reals = numpy.abs(chunk.astype("complex128")) if chunk.dtype.kind == "c" else chunk.astype("float64")
     return numpy.asarray(reals)
 
@@ -135,7 +137,7 @@ class Detail:
             ends = range(length) if length <= 2 * EDGE + 2 else [*range(EDGE), *range(length - EDGE, length)]
             shown.append([index for index in ends if start <= index < start + own])
         for row, column in itertools.product(*shown):
-            value = piece[row - starts[0], column - starts[1]].item()
+            value = as_numbers(piece[row - starts[0], column - starts[1], ...]).item()
             self._corners.append((row, column, f"{value:.6g}" if isinstance(value, float | complex) else str(value)))
 
     def as_json(self) -> dict[str, Any]:

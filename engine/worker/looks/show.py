@@ -14,7 +14,7 @@ from typing import Any
 from ..frameworks.readiness import Waiter
 from ..output.jobs import RANK, origins
 from ..shell import Shell
-from ..transfer import arrays, names, trees
+from ..transfer import arrays, global_tensors, names, tensors, trees
 from ..transfer.calls import Answer, plain
 from ..transfer.parts import Part
 from ..transfer.replicas import Box, box_of
@@ -46,13 +46,16 @@ def _value_of(shell: Shell, expression: str) -> Any:
 
 def _as_array(value: Any) -> Any:
     """A `Part`, a NumPy array, or nothing."""
-    value = names.without_wrapper(value)
+    try:
+        value = global_tensors.readable(names.without_wrapper(value))
+    except global_tensors.Unreadable as cause:
+        raise plain(cause) from None
     if isinstance(value, Part):
         return value
-    if arrays.is_jax_array(value):
+    if arrays.is_jax_array(value) or type(value) is global_tensors.GlobalTensor:
         return Part(value)
     if arrays.is_cpu_tensor(value):
-        return (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
+        return tensors.as_numpy(value.dequantize() if value.is_quantized else value)
     return numpy.asarray(value) if isinstance(value, numpy.ndarray | numpy.generic) else None
 
 
@@ -65,7 +68,7 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", part) for index, part in enumerate(value)]
     if isinstance(value, trees.OPAQUE):
         return []
-    if hasattr(sys.modules.get("jax"), "tree_util"):
+    if hasattr(sys.modules.get("jax"), "tree_util") or "torch" in sys.modules:
         return trees.parts_of(value)
     return [(f".{name}", part) for name, part in trees.attributes(value).items()]
 
@@ -85,6 +88,8 @@ def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _sharding_in_words(sharding: Any) -> str:
+    if isinstance(sharding, global_tensors.Sharding):
+        return sharding.words
     if hasattr(sharding, "spec") and hasattr(sharding, "mesh"):
         return f"P({', '.join(map(repr, sharding.spec))}) of the mesh {dict(sharding.mesh.shape)}"
     return "On one device" if len(sharding.device_set) == 1 else f"On {len(sharding.device_set)} devices"
@@ -96,6 +101,7 @@ def _readers(sharding: Any, shape: tuple[int, ...], processes: frozenset[int] | 
     holders: dict[Box, list[Any]] = collections.defaultdict(list)
     for device, index in sharding.devices_indices_map(shape).items():
         is_asked = processes is None or sharding.is_fully_addressable or device.process_index in processes
+        is_asked |= device.process_index is None
         holders[box_of(index, shape)] += [device] if is_asked else []
     first = functools.partial(min, key=lambda device: device.id, default=None)
     return {box: (number, first(holders[box])) for number, box in enumerate(sorted(holders))}
@@ -107,12 +113,18 @@ class _Leaf:
         self._checksums: dict[int, set[int]] = collections.defaultdict(set)
         self.held: list[Box] = []
         shape, dtype = array.shape, array.dtype
-        self.form: dict[str, Any] = {"path": path, "dtype": str(dtype), "shape": shape, "copies": 1, "spans": False}
+        self.form: dict[str, Any] = {
+            "path": path,
+            "dtype": tensors.type_name(dtype),
+            "shape": shape,
+            "copies": 1,
+            "spans": False,
+        }
         self.form |= {"bytes": math.prod(shape) * dtype.itemsize, "sharding": "In the host's memory"}
         self.parts = [1] * len(shape)
         if isinstance(array, Part):
             self._describe_layout(array, processes)
-        elif dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
+        elif dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes" and not tensors.holds_bits(dtype):
             self.form["obstacle"] = "not numbers"
 
     def _describe_layout(self, part: Part, processes: frozenset[int] | None) -> None:
@@ -161,8 +173,8 @@ class _Leaf:
         return {"form": self.form, "statistics": vars(self._statistics), "checksums": checksums}
 
 
-def run(shell: Shell, buffers: object, expression: str, processes: list[int] | None) -> Answer:
-    """`processes` are the targets' process indexes, unless all hosts are targets."""
+def run(shell: Shell, buffers: object, expression: str, processes: list[int] | None, ranks: list[int] | None) -> Answer:
+    """`processes` and `ranks` are the targets', unless all hosts are targets."""
     value = _value_of(shell, expression)
     found = list(_leaves(numpy.asarray(value) if isinstance(value, int | float | complex) else value))
     if not found:
@@ -170,7 +182,8 @@ def run(shell: Shell, buffers: object, expression: str, processes: list[int] | N
         raise plain(error, "a cell shows any value, and `%pxshow np.array(...)` a list of numbers")
     is_array, waiter, leaves, shown = found[0][0] == "", Waiter(), [], None
     for path, array in found[:MOST_LEAVES]:
-        leaf, detail = _Leaf(path, array, None if processes is None else frozenset(processes)), None
+        asked = ranks if isinstance(array, Part) and type(array.array) is global_tensors.GlobalTensor else processes
+        leaf, detail = _Leaf(path, array, None if asked is None else frozenset(asked)), None
         if is_array and leaf.form.get("obstacle"):
             raise plain(ValueError(f"`{expression}` has no values to show: it is {leaf.form['obstacle']}"))
         if is_array and (leaf.form["spans"] or origins.job().lead):

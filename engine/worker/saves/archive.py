@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..transfer.arrays import bytes_of
+from ..transfer.tensors import holds_bits
 from . import format
 from .storage import Folder
 
@@ -25,7 +26,7 @@ class Damaged(Exception):
 def _described(dtype: Any) -> Any:
     """What NumPy's format can't name, such as bfloat16 or fields out of order, is bytes of its width there."""
     with contextlib.suppress(ValueError):
-        if dtype.isbuiltin != USER_DEFINED and str(dtype).isascii():
+        if dtype.isbuiltin != USER_DEFINED and not holds_bits(dtype) and str(dtype).isascii():
             return sys.modules["numpy"].lib.format.dtype_to_descr(dtype)
     return f"|V{dtype.itemsize}"
 
@@ -87,7 +88,10 @@ class Archives(contextlib.ExitStack):
         import numpy
 
         array = numpy.empty(shape, dtype)
-        data = bytes_of(array)
+        self.read_into(name, bytes_of(array), advance)
+        return array
+
+    def read_into(self, name: str, data: memoryview, advance: Callable[[int], None]) -> None:
         with self.open(f"{name}.npy") as file:
             file.read(8)  # The magic string and the version.
             file.read(int.from_bytes(file.read(4), "little"))
@@ -97,4 +101,3 @@ class Archives(contextlib.ExitStack):
                 advance(len(piece))
             if file.read(1):
                 raise ValueError(f"`{name}` is longer than its array")
-        return array

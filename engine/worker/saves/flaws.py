@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..transfer import arrays
+from ..transfer import arrays, tensors
 from ..transfer.replicas import Reading
 from .shards import LARGE
 from .write import Taken
@@ -49,6 +49,9 @@ def holds_other_arrays(value: Any, saved: set[int], namespace: dict[str, Any]) -
                 return True
         elif hasattr(type(each), "addressable_shards") and arrays.is_jax_array(each):
             if not each.is_deleted():
+                return True
+        elif tensors.is_tensor(each):
+            if tensors.is_parameter(each) or each.numel() * each.element_size() >= LARGE:
                 return True
         elif type(each) is FunctionType:
             waiting += each.__closure__ or ()

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..channel import Buffer
 from ..shell import Shell
-from ..transfer import arrays
+from ..transfer import arrays, global_tensors, tensors
 from ..transfer.calls import Answer
 from ..transfer.check import Content
 from ..transfer.replicas import box_of
@@ -33,7 +33,11 @@ def _digest(value: Any, devices: set[int]) -> str:
     """Of all but the elements of arrays that span hosts."""
     content = Content()
     hashed = hashlib.sha256(content(value) + repr(sorted(devices)).encode())
-    for array in (arrays.without_key_type(array) for _, array in content.arrays):
+    for array in (arrays.without_key_type(array) for _, array in list(content.arrays)):
+        if tensors.is_tensor(array):
+            found = global_tensors.readable(array)  # Each host's shards are its own.
+            hashed.update(content(found) if tensors.is_tensor(found) else b"%d" % folders.rank())
+            continue
         parts = () if spans_hosts(array) else (shards.digest(shard.read()) for shard in shards.shards_of(array, 0))
         hashed.update(repr((array.shape, array.dtype.name, *parts)).encode())
     return hashed.hexdigest()[:32]
@@ -53,7 +57,7 @@ def describe(values: dict[str, Any], contents: Contents, groups: list[Group]) ->
             }
             spanning[number] = {"key": f"{' '.join(group.names)} {position}", "boxes": boxes}
     others = surroundings.with_variables()
-    generators = {name: _digest(others[name], set()) for name in ("random", "numpy.random")}
+    generators = {name: _digest(others[name], set()) for name in ("random", "numpy.random", "torch")}
     members = [{"arrays": sorted(group.arrays), "devices": sorted(group.devices)} for group in groups]
     return {"digests": digests, "spanning": spanning, "groups": members, "generators": generators}
 

@@ -21,17 +21,15 @@ from ..transfer import arrays, classes
 from ..transfer.fingerprint import CACHED_FUNCTION, look_up
 from ..transfer.pickling import PYTHON, with_globals
 from . import format
+from .format import LeftOut
+from .torch_pickling import TorchContents, name_arrays
 
 # Two variables that share only such objects need not be pickled together.
 UNCHANGING = (str, bytes, tuple, frozenset, type, ModuleType, CodeType, BuiltinFunctionType, Enum)
 # A copy of one of these would not do what the original does.
-SINGLETONS = (("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
+SINGLETONS = (("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 # A view that repeats its elements may be this much larger than the memory under it.
 MOST_REPEATED_BYTES = 64 << 20
-
-
-class LeftOut(Exception):
-    """Says why, in words for the user."""
 
 
 class Contents:
@@ -41,6 +39,7 @@ class Contents:
         self.namespace, self._deadline = namespace, deadline
         self.arrays: list[Any] = []
         self._numbers: dict[int, int] = {}
+        self.torch = TorchContents()
         # The lines of code that has no file here, for tracebacks.
         self.sources: dict[str, str] = {}
 
@@ -110,6 +109,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
             raise LeftOut("it holds a widget")
         if hasattr(sys.modules.get("jax"), "Array") and (reduced := self._reduce_jaxs(value)) is not None:
             return reduced
+        if "torch" in sys.modules and (reduced := self._contents.torch.reduce(value, self._number)) is not None:
+            return reduced
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
             _, arguments, content, *_ = classes.reduce_class(value, reduced)
@@ -154,6 +155,7 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
 def _libraries_constants() -> list[type]:
     placing = ("Mesh", "AbstractMesh", "Sharding", "PartitionSpec")
     names = [("numpy", "dtype"), ("jax", "Device"), *(("jax.sharding", name) for name in placing)]
+    names += [("torch", name) for name in ("dtype", "device", "layout")]
     return [kind for name in names if isinstance(kind := look_up(*name), type)]
 
 
@@ -250,9 +252,14 @@ def _joined(contents: Contents, values: dict[str, Any], groups: list[Group]) -> 
     return Group(by_name, saver.file.getvalue(), saver.arrays, saver.devices)
 
 
-def paths(values: dict[str, Any]) -> dict[int, str]:
+def paths(contents: Contents, values: dict[str, Any]) -> dict[int, str]:
     """By an array's id, where a reader of the save would look for it: `state.params['w']`."""
     found = {id(value): name for name, value in values.items()}
+    for name, value in values.items() if "torch" in sys.modules else ():
+        try:
+            name_arrays(contents.torch, name, value, found)
+        except Exception:  # A module's own code runs. Its tensors are saved all the same.
+            continue
     if trees := getattr(sys.modules.get("jax"), "tree_util", None):
         for name, value in values.items():
             try:

@@ -1,4 +1,4 @@
-"""What cells set up besides variables: the path, JAX's options, its cluster and mesh, and Python's random numbers."""
+"""What cells set up besides variables: the path, JAX's options, its cluster and mesh, and random numbers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..compat.jax_state import backend_reader, distributed_reader
 from ..frameworks import jax_again
 from ..frameworks.jax_options import options
 from ..fresh_imports import STANDARD_LIBRARY, lies_among_packages
+from . import torch_state
 
 # Others may hold secrets, or fit only this machine.
 SAVED_VARIABLES = ("JAX_", "XLA_", "LIBTPU_INIT_ARGS")
@@ -71,6 +72,7 @@ def before_loading(values: dict[str, Any], is_for_restart: bool) -> dict[str, An
         "submodules": _submodules(values),
         "imported_objects": _imported_objects(values),
         "devices": local_devices(),
+        "process_groups": torch_state.describe_groups(),
     }
     if hasattr(sys.modules.get("jax"), "config"):
         found["jax_options"] = options.changed(lasting)
@@ -90,6 +92,8 @@ def prepare(found: dict[str, Any]) -> None:
     sys.path[:] = [*first, *sys.path, *last]
     if found["folder"] and os.path.isdir(found["folder"]):
         os.chdir(found["folder"])
+    if found.get("process_groups"):
+        torch_state.make_groups(found["process_groups"])
     if "jax_options" not in found:
         return
     jax = importlib.import_module("jax")
@@ -128,6 +132,8 @@ def with_variables() -> dict[str, Any]:
     return {
         "random": random.getstate(),
         "numpy.random": numpy_random and numpy_random.get_state(legacy=False),
+        "torch": torch_state.generators(),
+        "torch_dtype": torch_state.default_dtype(),
         "mesh": options.mesh,
         "device": getattr(getattr(sys.modules.get("jax"), "config", None), "jax_default_device", None),
     }
@@ -141,6 +147,10 @@ def apply(found: dict[str, Any], unknown_generators: Collection[str]) -> None:
         numpy_random = importlib.import_module("numpy.random")
         numpy_random.set_bit_generator(getattr(numpy_random, state["bit_generator"])())
         numpy_random.set_state(state)
+    if "torch" not in unknown_generators and found.get("torch"):
+        torch_state.set_generators(*found["torch"])
+    if found.get("torch_dtype") is not None:
+        sys.modules["torch"].set_default_dtype(found["torch_dtype"])
     if found["mesh"] is not None:
         sys.modules["jax"].sharding.set_mesh(found["mesh"])
     if found["device"] is not None:

@@ -10,8 +10,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ..compat import jax_values
-from ..transfer import classes, pickling
+from ..compat import jax_values, torch_values
+from ..transfer import arrays, classes, global_tensors, pickling, tensors
 from . import format
 from .archive import Archives
 
@@ -22,6 +22,7 @@ class Loader:
         self.arrivals = classes.Arrivals()
         self._originals: set[type] = set()
         self._lent: list[str] = []
+        self._storages: dict[int, Any] = {}
 
     def lend(self, values: dict[str, Any]) -> None:
         """Unpickling runs classes' own code, which may need these globals before they are set for good."""
@@ -108,6 +109,44 @@ class Loader:
     def on_own_device(self, platform: str, position: int, memory_kind: str | None) -> Any:
         jax = importlib.import_module("jax")
         return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=platform)[position], memory_kind=memory_kind)
+
+    def tensor(self, number: int, dtype: Any, offset: int, shape: Any, stride: Any, *kind: bool) -> Any:
+        torch, described = importlib.import_module("torch"), self._arrays[str(number)]
+        if number not in self._storages:
+            memory = torch.empty(described["bytes"], dtype=torch.uint8, device="cpu")
+            self._archives.read_into(described["shards"][0]["name"], arrays.bytes_of_tensor(memory), self._advance)
+            self._storages[number] = memory.untyped_storage()
+        empty = torch.empty(0, dtype=dtype, device="cpu")
+        # Empty storages all have one number, and may grow.
+        made = empty.set_(self._storages[number], offset, shape, stride) if all(shape) else empty.view(shape).clone()
+        return tensors.finished(made, *kind)
+
+    def xla_tensor(self, shards: dict[str, Any], spec: str, shape: Any, *kind: bool) -> Any:
+        device = importlib.import_module("torch_xla").device()
+        if not spec:
+            return tensors.finished(shards[""].to(device), *kind)
+        if list(shards) != importlib.import_module("torch_xla.runtime").local_runtime_devices():
+            raise ValueError("it holds a tensor's shards for other XLA devices than this host's")
+        tiles = global_tensors.tiles_of(spec)
+        mesh = importlib.import_module("torch_xla.distributed.spmd").Mesh(tiles.reshape(-1), tiles.shape)
+        sharding = mesh.get_op_sharding(tuple(range(len(shape))))
+        return tensors.finished(global_tensors.xla_access().assemble(list(shards.values()), sharding, shape), *kind)
+
+    def finish_tensor(self, tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
+        attributes, grad = state
+        vars(tensor).update(attributes)
+        if grad is not None:
+            tensor.grad = grad
+
+    def finish_data_parallel(self, model: Any, state: dict[str, Any]) -> None:
+        model.__setstate__(state)
+        torch_values.register_hooks_again(model)
+
+    def process_group(self, name: str) -> Any:
+        importlib.import_module("torch.distributed")
+        if (find := torch_values.group_finder()) is None:
+            raise ValueError("it holds a process group")
+        return find(name)
 
     def jitted(self, function: Any, options: Any) -> Any:
         return jax_values.jitted(function, options)

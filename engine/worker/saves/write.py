@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from ..shell import Shell
 from ..steps import ages
 from ..steps.stopped import Stopped
-from ..transfer import arrays
+from ..transfer import arrays, tensors
 from ..transfer.calls import plain
-from . import folders, format, shards, surroundings
+from . import folders, format, shards, surroundings, torch_state
 from .progress import Bar, size
 from .storage import Folder
 
@@ -62,6 +62,10 @@ def spans_hosts(array: Any) -> bool:
     return arrays.is_jax_array(array) and not array.is_fully_addressable
 
 
+def _type_name(dtype: Any) -> str:
+    return tensors.type_name(dtype) if tensors.holds_bits(dtype) else str(dtype.name)
+
+
 def take(
     shell: Shell,
     values: dict[str, Any],
@@ -85,10 +89,15 @@ def take(
         others = pickler.dump(contents, surroundings.with_variables())
         pickles[format.SURROUNDINGS], numbers = others.file.getvalue(), numbers | others.arrays
     found = {number: contents.arrays[number] for number in sorted(numbers)}
-    paths = pickler.paths({name: values[name] for name in held})
+    paths = pickler.paths(contents, {name: values[name] for name in held})
+
+    # A collective changes a tensor in place, so any may be wrong.
+    exposed = {id(array) for array in contents.torch.arrays()} if torch_state.has_joined() else set()
 
     def is_suspect(number: int) -> bool:
         array = contents.arrays[number]
+        if id(array) in exposed:
+            return out_of_step_since is not None
         return out_of_step_since is not None and spans_hosts(array) and ages.made_by(array) >= out_of_step_since
 
     index = {
@@ -99,7 +108,7 @@ def take(
         "left_out": left_out,
         "suspects": [name for name, own in held.items() if any(map(is_suspect, own))],
         "arrays": {
-            number: {"path": paths.get(id(array)), "dtype": array.dtype.name, "shape": array.shape}
+            number: {"path": paths.get(id(array)), "dtype": _type_name(array.dtype), "shape": array.shape}
             for number, array in found.items()
         },
         "sources": contents.sources,

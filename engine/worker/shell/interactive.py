@@ -177,7 +177,7 @@ class Shell(InterruptSafeShell, ipython_errors.TracebackShell):
         if not (isinstance(lines, list | tuple) and all(isinstance(line, str) for line in lines)):
             lines = [lines] if isinstance(lines, str) else tracebacks.as_python_prints(error)
         failure = tracebacks.describe(error, list(lines))
-        if "jax" in sys.modules:
+        if "jax" in sys.modules or "torch_xla" in sys.modules:
             from ..frameworks.error_hints import hints
 
             failure["traceback"] += hints(self, error, failure["evalue"])

@@ -12,12 +12,13 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from types import FrameType, FunctionType
-from typing import Any, NamedTuple, Protocol
+from types import FrameType
+from typing import Any, NamedTuple
 
 from ..channel import channel
 from ..interrupts import interrupts
-from . import ages, captured, writes
+from . import ages, writes
+from .frameworks import Framework, Frameworks
 from .launches import MAIN, Mesh, Program, Site, hash_after, recorder
 from .loops import enclosing
 from .meeting import Boundary, Meeting
@@ -48,32 +49,6 @@ class Inside(NamedTuple):
     is_certain: bool
 
 
-class Framework(Protocol):
-    def is_watching(self) -> bool: ...
-
-    def stop_watching(self, cause: Exception) -> None: ...
-
-    def process(self) -> tuple[int, str] | None:
-        """This process's index, and a name for the processes that it is one of. It starts nothing."""
-
-    def launching(self, frame: FrameType) -> Program | None:
-        """The launch that the main thread, whose innermost frame this is, has entered and not left."""
-
-    def is_about_to_launch(self, frame: FrameType) -> bool:
-        """Whether the main thread is compiling a program that spans hosts, or is in its first launch."""
-
-    def is_certain(self, program: Program, frame: FrameType) -> bool:
-        """Whether that launch can be of no other program, such as one of the same name."""
-
-    def end_cell(self) -> None: ...
-
-    def live_arrays(self) -> list[Any]:
-        """It starts nothing."""
-
-    def compiled(self, value: object) -> FunctionType | None:
-        """The Python function inside a value, if that is a compiled function."""
-
-
 def default_mode() -> str:
     mode = os.environ.get(MODE, "").lower()
     return mode if mode in ("warn", "off") else "on"
@@ -92,7 +67,7 @@ class Guard:
     def __init__(self, namespace: dict[str, Any], serve_inside: Callable[[dict[str, Any], Callable[[], None]], None]):
         """`serve_inside` runs a cell in the middle of another, and calls back just before it tells how that ended."""
         self._namespace, self._serve_inside = namespace, serve_inside
-        self._framework: Framework | None = None
+        self._frameworks = Frameworks()
         self._meeting = Meeting(self)
         self._lock = threading.RLock()
         self._cell, self._mode, self._is_running = 0, default_mode(), False
@@ -109,14 +84,20 @@ class Guard:
         self._outer: tuple[int, str, Callable[[], None]] | None = None  # The cell that another runs inside.
         recorder.attend = self._attend
 
+    @property
+    def mode(self) -> str:
+        """The running cell's."""
+        return self._mode
+
     def watch(self, framework: Framework) -> None:
-        self._framework = framework
-        threading.Thread(target=self._keep_reporting, args=[framework], name="tpukernel-guard", daemon=True).start()
+        self._frameworks.append(framework)
+        if len(self._frameworks) == 1:
+            threading.Thread(target=self._keep_reporting, name="tpukernel-guard", daemon=True).start()
         self.report()
 
     def begin_cell(self, cell: int, mode: str | None) -> None:
-        if self._framework is not None and self._sent.get("is_watching"):
-            ages.note(self._framework.live_arrays(), self._cell)
+        if self._sent.get("is_watching"):
+            ages.note(self._frameworks.live_arrays(), self._cell)
         with self._lock:
             self._cell, self._mode, self._is_running, self._is_broken = cell, mode or default_mode(), True, False
             self._moved, self._awaited = 0.0, {}
@@ -125,14 +106,14 @@ class Guard:
 
     def end_cell(self) -> None:
         self._meeting.end_cell()
-        if self._framework is not None and self._is_running:
-            self._framework.end_cell()
+        if self._frameworks and self._is_running:
+            self._frameworks.end_cell()
             self._drop_snapshot()
             self._inside = None
             self.report(is_final=True)
         self._is_running = False
 
-    def _keep_reporting(self, framework: Framework) -> None:
+    def _keep_reporting(self) -> None:
         while True:
             time.sleep(PERIOD)
             recorder.wants_attention = True
@@ -141,7 +122,7 @@ class Guard:
                 self._answer_marks()
                 self.report(only_news=True)
             except Exception as cause:  # Silence would pass for being in step.
-                framework.stop_watching(cause)
+                self._frameworks.stop_watching(cause)
 
     def _look_inside(self) -> None:
         """A launch is counted when it returns. One that waits for other hosts may never."""
@@ -149,11 +130,10 @@ class Guard:
         at = (frame.f_code, frame.f_lasti, total) if frame and self._is_running else ()
         if at != self._stuck_at:
             self._stuck_at, self._inside = at, None
-        elif frame and at and self._framework and self._inside is None:
-            program, own = self._framework.launching(frame), users_frame(frame)
+        elif frame and at and self._inside is None:
+            (program, is_certain), own = self._frameworks.launching(frame) or (None, False), users_frame(frame)
             if program is not None and program.mesh is not None:
-                where, is_certain = place(own.f_code, own.f_lineno), self._framework.is_certain(program, frame)
-                inside = Inside(program.mesh.count, program, where, is_certain)
+                inside = Inside(program.mesh.count, program, place(own.f_code, own.f_lineno), is_certain)
                 self._inside = inside if self._count_all() == total else None
 
     def _count_all(self) -> int:
@@ -181,12 +161,12 @@ class Guard:
                 channel.send(0, {"steps": {"state": {**state, "values": values, "is_final": is_final}}})
 
     def _state(self) -> dict[str, Any]:
-        now, total, framework = time.monotonic(), self._count_all(), self._framework
+        now, total = time.monotonic(), self._count_all()
         if total != self._total:
             self._total, self._moved = total, now
-        process, world = (framework and framework.process()) or (None, "")
+        process, world = self._frameworks.process() or (None, "")
         meshes = sorted(recorder.meshes.copy().values(), key=lambda mesh: mesh is not recorder.latest)
-        is_watching, current = framework is not None and framework.is_watching(), self._meeting.round
+        is_watching, current = self._frameworks.is_watching(), self._meeting.round
         is_meeting = current is not None and current.phase in ("held", "coming")
         return {
             "is_watching": is_watching,
@@ -202,10 +182,10 @@ class Guard:
     def _is_in_a_loop(self) -> bool:
         """A SIGINT at the end of a loop's first compilation would let some hosts launch, and others not."""
         frame = _main_frame()
-        if frame is None or self._framework is None:
+        if frame is None:
             return False
         return self._meeting.is_in_a_loop(frame) or (
-            self._framework.is_about_to_launch(frame) and bool(enclosing(frame))
+            self._frameworks.is_about_to_launch(frame) and bool(enclosing(frame))
         )
 
     def _inside_after(self, mesh: Mesh, count: int) -> Inside | None:
@@ -223,6 +203,7 @@ class Guard:
         return {
             "mesh": mesh.id,
             "processes": mesh.processes,
+            "is_of_ranks": mesh.is_of_ranks,
             "count": count,
             "hash": mesh.hash_at(count) or 0,
             "in_cell": count - mesh.count_at_start,
@@ -342,8 +323,8 @@ class Guard:
             changed, variables = scope.changed(), dict(self._namespace)
             self.report(is_final=True)
             scope.close()
-            if self._framework is not None and changed:
-                for warning in captured.warnings(changed, variables, self._framework.compiled):
+            if changed:
+                for warning in self._frameworks.stale_values(changed, variables):
                     print(f"Warning: {warning}", file=sys.stderr)
 
         self._serve_inside(request, finish)

@@ -34,10 +34,11 @@ def as_runs(numbers: Collection[int]) -> str:
 class Mesh:
     """A set of processes that launch together."""
 
-    def __init__(self, processes: Collection[int]) -> None:
-        self.processes = as_runs(processes)
+    def __init__(self, processes: Collection[int], group: str | None = None) -> None:
+        """A process `group` has an order of its own, whatever others its members are in. They go by their ranks."""
+        self.processes, self.is_of_ranks = as_runs(processes), group is not None
         self.is_shared = len(processes) > 1
-        self.id = zlib.crc32(self.processes.encode())
+        self.id = zlib.crc32((self.processes if group is None else f"{self.processes} {group}").encode())
         self.count = 0
         self.count_at_start = 0  # Of the cell.
         self.agreed = 0  # The controller has found all hosts equal up to here.
@@ -107,8 +108,8 @@ class Recorder:
         self.wants_attention = True
         self.attend: Callable[[Mesh, FrameType], None] = lambda mesh, frame: None
 
-    def mesh_of(self, processes: Collection[int]) -> Mesh:
-        mesh = Mesh(processes)
+    def mesh_of(self, processes: Collection[int], group: str | None = None) -> Mesh:
+        mesh = Mesh(processes, group)
         return self.meshes.setdefault(mesh.id, mesh)
 
     def begin_cell(self) -> None:

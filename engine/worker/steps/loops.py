@@ -25,7 +25,7 @@ NEVER_FALL_THROUGH = (
 COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 COMPREHENSION_STEPS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
 # The frameworks' own loops are over equations and leaves, never over steps.
-FRAMEWORKS = ("jax.", "jaxlib.", "tpukernel_worker.", "IPython.")
+FRAMEWORKS = ("jax.", "jaxlib.", "torch.", "tpukernel_worker.", "IPython.")
 
 
 class Loop(NamedTuple):

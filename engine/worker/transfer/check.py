@@ -13,7 +13,7 @@ from typing import Any
 
 from ..frameworks.readiness import NotReady, Waiter, shape_and_type
 from ..shell import Shell
-from . import arrays, names, replicas, trees
+from . import arrays, global_tensors, names, replicas, tensors, trees
 from .calls import Answer, plain
 from .fingerprint import Fingerprinter
 from .pickling import is_code
@@ -43,7 +43,7 @@ class Part:
 
 
 class Content(Fingerprinter):
-    """Hashes what we don't take apart. It leaves out JAX's arrays and what can't be read, and lists them."""
+    """Hashes what we don't take apart. It leaves out global arrays and what can't be read, and lists them."""
 
     def __init__(self) -> None:
         super().__init__(with_class_variables=False)
@@ -52,7 +52,7 @@ class Content(Fingerprinter):
         self.unreadable: list[Any] = []
 
     def opaque(self, value: object) -> bytes:
-        if arrays.is_jax_array(value):
+        if arrays.is_jax_array(value) or global_tensors.is_elsewhere(value):
             self.arrays.append((f"<array {len(self.arrays) + 1}>", value))
         else:
             self.unreadable.append(value)
@@ -102,6 +102,8 @@ def _of_numbers(digest: bytes, values: Any) -> Reading:
 
 
 def _sharding_in_words(sharding: Any) -> str:
+    if isinstance(sharding, global_tensors.Sharding):
+        return sharding.words
     devices = len(sharding.device_set)
     place = "one host" if sharding.is_fully_addressable else "several hosts"
     if hasattr(sharding, "spec") and hasattr(sharding, "mesh"):
@@ -150,8 +152,20 @@ class _Walk:
         if type(value) in trees.SIMPLE:
             part.reading = _of_numbers(Fingerprinter()(value), [value])
             return [part]
-        if arrays.is_jax_array(value):
-            return self._jax_array(value, part)
+        if tensors.is_tensor(value):
+            value = global_tensors.readable(value)
+        if arrays.is_jax_array(value) or type(value) is global_tensors.GlobalTensor:
+            return self._global_array(value, part)
+        if tensors.has_numpy_form(value):
+            part.form, part.reading = f"PyTorch's {shape_and_type(value)}", replicas.read_numpy(tensors.as_numpy(value))
+            return [part]
+        if (children := tensors.parts_of(value)) is not None:
+            self._objects[id(value)] = value
+            return self._container(part, children)
+        if arrays.instance_of(value, "torch.distributed", "ProcessGroup") or arrays.instance_of(
+            value, "torch.distributed.device_mesh", "DeviceMesh"
+        ):
+            return [part]  # Each host has its own place in it.
         if _is_numpy(value):
             return self._numpy_array(sys.modules["numpy"].asarray(value), part)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -168,7 +182,7 @@ class _Walk:
             return self._container(part, [(f".{name}", each) for name, each in sorted(attributes.items())])
         return self._whole(value, part)
 
-    def _jax_array(self, value: Any, part: Part) -> list[Part]:
+    def _global_array(self, value: Any, part: Part) -> list[Part]:
         part.form = shape_and_type(value)
         if value.is_deleted():
             part.obstacle = {"deleted": ""}
@@ -176,7 +190,7 @@ class _Walk:
         array = arrays.without_key_type(value)
         self._waiter.wait(array, lambda: f"`{part.path}`")
         part.layout = replicas.layout_of(array.sharding, array.shape).digest, _sharding_in_words(value.sharding)
-        part.reading = replicas.read_jax(array, finite=True, as_replica=True)
+        part.reading = replicas.read_shards(array, finite=True, as_replica=True)
         return [part]
 
     def _numpy_array(self, array: Any, part: Part) -> list[Part]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..shell import Shell
-from . import arrays
+from . import arrays, global_tensors, tensors
 from .calls import plain
 from .parts import Part
 
@@ -44,15 +44,21 @@ def look_up(namespace: Mapping[str, Any], node: ast.expr, *, takes_parts: bool =
     if isinstance(node, ast.Attribute):
         if arrays.is_jax_array(owner) and node.attr not in ("shape", "dtype", "ndim", "size", "nbytes"):
             raise SyntaxError
+        if tensors.is_dtensor(owner) and node.attr in ("T", "mT", "H", "mH", "real", "imag"):
+            raise SyntaxError
         return getattr(owner, node.attr)
     key, inner = _key(node.slice), without_wrapper(owner)
-    if not arrays.is_jax_array(inner):
+    if not (arrays.is_jax_array(inner) or global_tensors.is_elsewhere(inner)):
         return owner[key]
     if key is ...:
         return inner
     if not takes_parts:
         raise SyntaxError
-    return Part(inner, key)
+    try:
+        inner = global_tensors.readable(inner)
+    except global_tensors.Unreadable as cause:
+        raise plain(cause) from None
+    return inner[key] if tensors.is_tensor(inner) else Part(inner, key)
 
 
 def find(shell: Shell, name: str, action: str) -> Any:

@@ -1,4 +1,4 @@
-"""A part of one of JAX's arrays, such as `w[:2, ::4]`, read from this host's shards. JAX's indexing would launch."""
+"""A part of a global array or tensor, such as `w[:2, ::4]`, read from this host's shards. Indexing would launch."""
 
 from __future__ import annotations
 

@@ -16,8 +16,9 @@ from typing import Any
 from ..channel import Buffer
 from ..frameworks.readiness import NotReady, Waiter, shape_and_type
 from ..shell import Shell
-from . import arrays, names, pickling, replicas, trees
+from . import arrays, global_tensors, names, pickling, replicas, tensors, trees
 from .calls import Answer, plain
+from .global_tensors import GlobalTensor
 from .parts import Part
 
 RANK = os.environ.get("TPUKERNEL_RANK")
@@ -26,6 +27,13 @@ ENCLOSED = 256 << 10
 # A copy that nobody fetches goes once both have passed. One long cell, or many short ones, may be ahead of the fetch.
 KEPT_SECONDS = 600
 KEPT_CELLS = 100
+
+
+@dataclass
+class _Elements:
+    """Of a part of a tensor. They arrive as an array."""
+
+    part: Part
 
 
 class _Packer(pickling.Packer):
@@ -37,7 +45,7 @@ class _Packer(pickling.Packer):
         self._name, self._root, self._limit = name, root, limit
         self._paths: dict[int, str] | None = None
         self._waiter = Waiter()
-        # JAX's arrays, each with its path if it spans hosts.
+        # Global arrays and tensors, each with its path if it spans hosts.
         self._found: list[tuple[Any, str | None]] = []
         self.array_bytes = 0
         self.left_out: set[str] = set()
@@ -52,10 +60,14 @@ class _Packer(pickling.Packer):
         return self._limit is not None and self.array_bytes > self._limit
 
     def reducer_override(self, value: Any) -> Any:
-        if arrays.is_jax_array(value):
-            return self._reduce_jax_array(value)
-        if type(value) is Part:
-            return self._reduce_part(value)
+        if arrays.is_jax_array(value) or type(value) is GlobalTensor:
+            return self._reduce_global_array(value)
+        if type(value) is Part and type(value.array) is GlobalTensor:
+            return tensors.finished, (_Elements(value), False, False)
+        if type(value) in (Part, _Elements):
+            return self._reduce_part(value if type(value) is Part else value.part)
+        if arrays.instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
+            return tensors.itself, (value.module,)  # The notebook has no process group.
         is_known = str(type(value).__module__).partition(".")[0] in self._packages
         reduced = trees.reduce_without_jax(value, set() if is_known else self.left_out)
         self.needs_jax |= is_known and reduced is not None
@@ -66,12 +78,16 @@ class _Packer(pickling.Packer):
             return tuple, ()  # The rest is only measured.
         return super().reduce_array(sys.modules["numpy"].asarray(array))
 
+    def elements_of(self, tensor: Any) -> Any:
+        return global_tensors.readable(tensor)
+
     def _name_of(self, array: Any) -> str:
+        array = array.tensor if type(array) is GlobalTensor else array
         if self._paths is None:
             self._paths = trees.paths_of_arrays(self._root)
         return f"`{self._name}{self._paths.get(id(array), f' (number {len(self.arrays)})')}`"
 
-    def _reduce_jax_array(self, value: Any) -> Any:
+    def _reduce_global_array(self, value: Any) -> Any:
         if value.is_deleted():
             raise ValueError(f"{self._name_of(value)} has been deleted, or donated to a jitted function")
         array = arrays.without_key_type(value)
@@ -116,7 +132,7 @@ class _Packer(pickling.Packer):
         """Adds the digests that the notebook compares, and returns the arrays that differ between our own devices."""
         differing = self._differing
         for value, path in self._found:
-            reading = replicas.read_jax(arrays.without_key_type(value), finite=False, as_replica=path is not None)
+            reading = replicas.read_shards(arrays.without_key_type(value), finite=False, as_replica=path is not None)
             if path is not None:
                 self.arrays[path]["digests"] = reading.digests
             if reading.devices_differ:

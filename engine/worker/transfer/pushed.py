@@ -11,6 +11,7 @@ from .arrays import is_jax_array
 from .assignments import Assignment, last_assignments
 from .classes import Arrival, is_copy
 from .fingerprint import class_variables
+from .global_tensors import is_elsewhere
 from .pickling import Packer, is_code
 
 
@@ -18,6 +19,8 @@ class _ContentPacker(Packer):
     """Its pickle changes when the value does, and is never loaded."""
 
     def reducer_override(self, value: Any) -> Any:
+        if is_elsewhere(value):  # It may have changed in place, and reading it could run a graph.
+            raise ValueError
         if value is not int and (isinstance(value, type | FunctionType | ModuleType) or is_jax_array(value)):
             return int, (id(value),)
         return super().reducer_override(value)

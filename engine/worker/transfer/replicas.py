@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from . import arrays
+from . import arrays, tensors
 
 # Elements in one step, between which an interrupt is heard.
 CHUNK = 1 << 20
@@ -35,6 +35,8 @@ def _chunks(array: Any) -> Iterator[Any]:
 
 def on_host(data: Any) -> Any:
     """An array keeps the copy that reading it makes, so this reads a new one that shares the device's buffer."""
+    if arrays.is_numpy_array(data):  # A `GlobalTensor`'s.
+        return data
     alias = sys.modules["jax"].make_array_from_single_device_arrays(data.shape, data.sharding, [data])
     return sys.modules["numpy"].asarray(alias)
 
@@ -76,7 +78,7 @@ class Reading:
     has_infinity: bool = False
 
     def look_for_non_finite(self, chunk: Any) -> None:
-        numpy = sys.modules["numpy"]
+        numpy, chunk = sys.modules["numpy"], tensors.as_numbers(chunk)
         is_inexact = chunk.dtype.kind in "fc" or "float" in chunk.dtype.name
         if is_inexact and not (self.has_nan and self.has_infinity):
             with numpy.errstate(all="ignore"):
@@ -101,7 +103,7 @@ def read_numpy(array: Any) -> Reading:
     return reading
 
 
-def read_jax(array: Any, *, finite: bool, as_replica: bool) -> Reading:
+def read_shards(array: Any, *, finite: bool, as_replica: bool) -> Reading:
     """The array must be ready. `finite` looks for NaN too, and `as_replica` hashes what other hosts have."""
     layout, reading = layout_of(array.sharding, array.shape), Reading()
     first: dict[Box, str] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from ..channel import Buffer
 from ..compat.jax_values import mesh_reader
 from ..frameworks.jax_watch import started_jax
+from ..output.jobs import RANK
 from ..shell import Shell
+from . import scatter_tensors
 from .calls import Answer, plain
 from .pickling import Unpacker
 from .replicas import Box, box_of, layout_of
@@ -29,9 +32,33 @@ class _Arriving:
     devices: dict[Box, list[Any]]
     shards: list[Any] = field(default_factory=list)
 
+    @property
+    def boxes(self) -> list[Box]:
+        return list(self.devices)
+
+    def take(self, shard: int, buffer: Buffer) -> None:
+        """It goes to its devices at once."""
+        import jax
+        import numpy
+
+        box, devices = list(self.devices.items())[shard]
+        data = numpy.frombuffer(buffer, "uint8").view(self.dtype).reshape([stop - start for start, stop in box])
+        for device in devices:
+            place = jax.sharding.SingleDeviceSharding(device, memory_kind=self.sharding.memory_kind)
+            # A CPU device would otherwise keep the whole message alive, and share it with the other devices.
+            self.shards.append(jax.device_put(data.copy() if device.platform == "cpu" else data, place))
+
+    def assemble(self) -> Any:
+        import jax
+
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, self.shards, dtype=self.dtype)
+
+
+Arriving = _Arriving | scatter_tensors.ArrivingTensor
+
 
 # By token, each with when it was last heard of.
-_pushes: dict[str, tuple[float, list[_Arriving]]] = {}
+_pushes: dict[str, tuple[float, list[Arriving]]] = {}
 
 
 def _refusal(why: str, hint: str | None = None) -> ValueError:
@@ -102,26 +129,43 @@ def _arriving(
     return _Arriving(tuple(shape), canonical, sharding, dict(sorted(devices.items())))
 
 
-def plan(shell: Shell, buffers: list[Buffer], token: str, sharding: str) -> Answer:
-    """The buffer lists the arrays. JAX knows which devices are this process's, whatever its rank."""
+def _of_jax(shell: Shell, sharding: str, described: list[Any]) -> tuple[list[Arriving], int]:
     if (jax := started_jax()) is None:
         raise _refusal("JAX has not started on this host", "make the mesh in a %%px cell first")
+    shardings = _shardings(jax, shell, sharding)
+    return [_arriving(jax, shardings, **each) for each in described], jax.process_index()
+
+
+def _of_torch(shell: Shell, sharding: str, described: list[Any]) -> tuple[list[Arriving], int]:
+    try:
+        placing = scatter_tensors.placing(sharding, shell.user_ns)
+        named = (("".join(each["places"][0]), each["shape"], each["tensor"]) for each in described)
+        return [scatter_tensors.ArrivingTensor(*placing, *each) for each in named], int(RANK)
+    except ValueError as cause:
+        raise _refusal(str(cause), scatter_tensors.FORM) from None
+
+
+def plan(shell: Shell, buffers: list[Buffer], token: str, sharding: str) -> Answer:
+    """The buffer lists the arrays. JAX knows which devices are this process's, whatever its rank."""
     for old in [old for old, (heard, _) in _pushes.items() if time.monotonic() > heard + KEPT_SECONDS]:
         del _pushes[old]
-    shardings = _shardings(jax, shell, sharding)
-    arrays = [_arriving(jax, shardings, **each) for each in Unpacker(buffers, ()).load()]
+    described = Unpacker(buffers, ()).load()
+    if len(kinds := {"tensor" in each for each in described}) > 1:
+        raise _refusal("no one sharding is for both arrays and tensors", "push them apart")
+    arrays, process = (_of_torch if True in kinds else _of_jax)(shell, sharding, described)
     _pushes[token] = time.monotonic(), arrays
     spanning = [each for each in arrays if not each.sharding.is_fully_addressable]
     return {
-        "process": jax.process_index(),
+        "is_torch": True in kinds,
+        "process": process,
         "processes": sorted({d.process_index for one in {each.sharding for each in spanning} for d in one.device_set}),
         "layouts": [layout_of(each.sharding, each.shape).digest for each in spanning],
         "dtypes": [each.dtype.name for each in arrays],
-        "shards": [list(each.devices) for each in arrays],
+        "shards": [each.boxes for each in arrays],
     }, ()
 
 
-def _known(token: str) -> list[_Arriving]:
+def _known(token: str) -> list[Arriving]:
     if token not in _pushes:
         raise _refusal("this host was restarted in the middle of it", "push again")
     _pushes[token] = time.monotonic(), _pushes[token][1]
@@ -129,29 +173,18 @@ def _known(token: str) -> list[_Arriving]:
 
 
 def stage(shell: Shell, buffers: list[Buffer], token: str, shards: list[tuple[int, int]]) -> None:
-    """Each buffer is a shard: of which array, and which of this host's. It goes to its devices at once."""
-    import jax
-    import numpy
-
+    """Each buffer is a shard: of which array, and which of this host's."""
     arrays = _known(token)
     for (number, shard), buffer in zip(shards, buffers, strict=True):
-        array = arrays[number]
-        box, devices = list(array.devices.items())[shard]
-        data = numpy.frombuffer(buffer, "uint8").view(array.dtype).reshape([stop - start for start, stop in box])
-        for device in devices:
-            place = jax.sharding.SingleDeviceSharding(device, memory_kind=array.sharding.memory_kind)
-            # A CPU device would otherwise keep the whole message alive, and share it with the other devices.
-            array.shards.append(jax.device_put(data.copy() if device.platform == "cpu" else data, place))
-    jax.block_until_ready([array.shards for array in arrays])
+        arrays[number].take(shard, buffer)
+    if on_their_way := [array.shards for array in arrays if isinstance(array, _Arriving)]:
+        sys.modules["jax"].block_until_ready(on_their_way)
 
 
 def assemble(token: str) -> list[Any]:
-    import jax
-
     arrays = _known(token)
     del _pushes[token]
-    make = jax.make_array_from_single_device_arrays
-    return [make(each.shape, each.sharding, each.shards, dtype=each.dtype) for each in arrays]
+    return [each.assemble() for each in arrays]
 
 
 def discard(shell: Shell, buffers: object, token: str) -> None:

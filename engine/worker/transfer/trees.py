@@ -9,7 +9,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from . import arrays, pickling
+from . import arrays, global_tensors, pickling, tensors
 
 SIMPLE = (bool, int, float, complex, str, bytes, type(None))
 # What these refer to is no part of a value.
@@ -18,6 +18,8 @@ OPAQUE = (type, ModuleType, FunctionType)
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
     """The keys and children of a node whose class was registered with JAX."""
+    if not hasattr(sys.modules.get("jax"), "tree_util"):
+        return None
     if isinstance(value, type) or type(value) in (collections.OrderedDict, collections.defaultdict):
         return None
     flat, _ = sys.modules["jax"].tree_util.tree_flatten_with_path(value, is_leaf=lambda other: other is not value)
@@ -36,7 +38,7 @@ class Node(NamedTuple):
 
 def take_apart(value: Any) -> Node | None:
     """One level of a value whose class was registered with JAX."""
-    children = _children(value) if hasattr(sys.modules.get("jax"), "tree_util") else None
+    children = _children(value)
     return None if children is None else Node([(str(key), child) for key, child in children], _static_data(value))
 
 
@@ -134,6 +136,8 @@ def reduce_without_jax(value: Any, left_out: set[str]) -> Any:
 
 
 def parts_of(value: Any) -> list[tuple[str, Any]]:
+    if (parts := tensors.parts_of(value)) is not None:
+        return parts
     if isinstance(value, dict):
         return sorted(((f"[{key!r}]", part) for key, part in value.items()), key=lambda pair: pair[0])
     if isinstance(value, list | tuple):
@@ -146,7 +150,7 @@ def parts_of(value: Any) -> list[tuple[str, Any]]:
 
 
 def paths_of_arrays(root: Any) -> dict[int, str]:
-    """Where each of JAX's arrays first stands, by its id."""
+    """Where each global array or tensor first stands, by its id."""
     paths: dict[int, str] = {}
     seen: dict[int, Any] = {}
     waiting = collections.deque([("", root)])
@@ -155,7 +159,7 @@ def paths_of_arrays(root: Any) -> dict[int, str]:
         if type(value) in SIMPLE or id(value) in seen:
             continue
         seen[id(value)] = value
-        if arrays.is_jax_array(value):
+        if arrays.is_jax_array(value) or global_tensors.is_elsewhere(value):
             paths[id(value)] = path
         else:
             waiting.extend((path + step, part) for step, part in parts_of(value))

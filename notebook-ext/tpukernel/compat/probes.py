@@ -30,6 +30,15 @@ def _print(sentence: str) -> None:
 report: Callable[[str], None] = _print
 
 
+def tell(library: str, loss: str, why: str = "") -> None:
+    """Says once what the user will miss."""
+    version = sys.version.split()[0] if library == "Python" else getattr(sys.modules.get(library), "__version__", "")
+    opening = f"With {f'{library} {version}'.strip()}, {loss}"
+    if not any(sentence.startswith(opening) for sentence in switched_off):
+        switched_off.append(f"{opening} ({why})." if why else f"{opening}.")
+        report(switched_off[-1])
+
+
 class Probe(Generic[Found]):
     def __init__(self, library: str, loss: str, find: Callable[[], Found]) -> None:
         self._library = library
@@ -58,14 +67,7 @@ class Probe(Generic[Found]):
     def switch_off(self, cause: Exception) -> None:
         """Also for a private API that passed its probe and failed in use."""
         self._find = self._found = None
-        module = sys.modules.get(self._library)
-        version = sys.version.split()[0] if self._library == "Python" else getattr(module, "__version__", "")
-        library = f"{self._library} {version}".strip()
-        why = f"{type(cause).__name__}: {cause}".partition("\n")[0]
-        opening = f"With {library}, {self._loss}"
-        if not any(sentence.startswith(opening) for sentence in switched_off):
-            switched_off.append(f"{opening} ({why}).")
-            report(switched_off[-1])
+        tell(self._library, self._loss, f"{type(cause).__name__}: {cause}".partition("\n")[0])
 
 
 def probe(library: str, loss: str) -> Callable[[Callable[[], Found]], Probe[Found]]:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 
-def _instance_of(value: object, module: str, name: str) -> bool:
+def instance_of(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -24,18 +24,20 @@ def bytes_of(array: Any) -> memoryview:
 
 
 def is_jax_array(value: object) -> bool:
-    return _instance_of(value, "jax", "Array")
+    return instance_of(value, "jax", "Array")
 
 
 def without_key_type(array: Any) -> Any:
     """JAX's array, or the integers of an array of random keys, which NumPy has no type for."""
+    if not is_jax_array(array):
+        return array
     jax = sys.modules["jax"]
     return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
 
 def is_cpu_tensor(value: Any) -> bool:
     """Whether it is a tensor of PyTorch's whose elements lie in this process's memory."""
-    if not _instance_of(value, "torch", "Tensor"):
+    if not instance_of(value, "torch", "Tensor"):
         return False
     torch = sys.modules["torch"]
     wraps_others = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from . import arrays
+from . import arrays, tensors
 
 NUMBERS = frozenset({bool, int, float, complex, type(None)})
 CACHED_FUNCTION: Any = type(functools.cache(len))
@@ -219,7 +219,8 @@ class Fingerprinter:
             for key_digest, part in sorted(items, key=lambda item: item[0]):
                 digests.append(key_digest + (yield part))
             return _hash(label, *sorted(digests))
-        if arrays.is_jax_array(value):  # Reading it could wait for other hosts.
+        # Reading one of these could wait for other hosts.
+        if arrays.is_jax_array(value) or tensors.is_dtensor(value) or tensors.is_xla_tensor(value):
             return self.opaque(value)
         try:
             parts = self.parts(value)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from . import arrays, classes, pytrees
+from . import arrays, classes, pytrees, tensors
 from .fingerprint import CACHED_FUNCTION, look_up
 
 if TYPE_CHECKING:
@@ -123,6 +123,8 @@ class Packer(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if arrays.is_numpy_array(value):
             return self.reduce_array(value)
+        if tensors.is_dtensor(value) or tensors.is_xla_tensor(value):
+            return tensors.finished, (self.elements_of(value), value.requires_grad, tensors.is_parameter(value))
         if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
             return self._reduce_tensor(value)
         if (origin := _origins.get(type(value))) is not None:
@@ -149,6 +151,14 @@ class Packer(Pickler):
         is_transposed = array.flags.f_contiguous and not array.flags.c_contiguous
         buffer = self._writable(arrays.bytes_of(array.T if is_transposed else array))
         return type(array), (array.shape, array.dtype, buffer, 0, None, "F" if is_transposed else "C")
+
+    def elements_of(self, tensor: Any) -> Any:
+        """What travels for a `DTensor` or an XLA tensor. As it is, it would start a runtime where it arrives."""
+        if tensors.is_dtensor(tensor) and tensor.device_mesh.size() > 1:
+            raise ValueError("this process has only a part of a DTensor in it; use its `full_tensor()`")
+        with sys.modules["torch"].no_grad():
+            local = tensor.to_local() if tensors.is_dtensor(tensor) else getattr(tensor, "global_tensor", tensor)
+            return local.cpu().detach()
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         """PyTorch's own way copies the whole storage behind a view, and writes its address."""

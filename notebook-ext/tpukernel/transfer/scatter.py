@@ -7,12 +7,12 @@ import pickle
 import secrets
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from . import arrays, pickling
+from . import arrays, pickling, tensors
 from .calls import Answer, Call, ranks_in_words
 from .pull import BATCH
 from .push import check_names, push
@@ -43,28 +43,35 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", part) for name, part in attributes.items()]
 
 
-def _leaves(name: str, root: Any) -> Iterator[_Leaf]:
-    waiting, entered, has_array = [("", root)], {}, False
+def _leaves(name: str, root: Any) -> list[_Leaf]:
+    """Its arrays, or if it has none, its tensors."""
+    waiting, entered, found, of_torch = [("", root)], {}, [], []
     numpy = sys.modules.get("numpy")
     while waiting:
         path, value = waiting.pop()
         if arrays.is_jax_array(value) or (numpy and type(value) in (numpy.ndarray, numpy.memmap)):
-            data, has_array = arrays.without_key_type(value) if arrays.is_jax_array(value) else value, True
-            yield _Leaf(name, path, value, sys.modules["numpy"].asarray(data))
+            found.append(_Leaf(name, path, value, sys.modules["numpy"].asarray(arrays.without_key_type(value))))
+        elif tensors.has_numpy_form(value):
+            of_torch.append(_Leaf(name, path, value, tensors.as_numpy(value)))
         elif id(value) not in entered:
             entered[id(value)] = value
             waiting += ((path + step, part) for step, part in reversed(_parts(value)))
-    if not has_array:
+    if not (found or of_torch):
         hint = "make it a NumPy array, or push it without a sharding"
         raise Error(f"nothing was pushed: `{name}` is a {type(root).__name__} that holds no array to shard", hint)
+    return found or of_torch
 
 
 def _describe(places: list[_Leaf]) -> dict[str, Any]:
     """An array that stands in several places becomes one global array."""
-    name, path, _, data = places[0]
+    name, path, value, data = places[0]
+    described = {"places": [place[:2] for place in places], "shape": data.shape}
+    if tensors.is_tensor(value):
+        kind = {"requires_grad": value.requires_grad, "is_parameter": tensors.is_parameter(value)}
+        return {**described, "tensor": {"dtype": tensors.type_name(value.dtype), **kind}}
     if data.dtype.kind not in "biufc" and data.dtype.type.__module__ != "ml_dtypes":
         raise Error(f"nothing was pushed: JAX has no arrays of {data.dtype}, as `{name}{path}` is")
-    return {"places": [place[:2] for place in places], "shape": data.shape, "dtype": data.dtype.name}
+    return {**described, "dtype": data.dtype.name}
 
 
 def _check_agreement(plans: list[Answer], sharding: str) -> None:
@@ -74,8 +81,9 @@ def _check_agreement(plans: list[Answer], sharding: str) -> None:
             sides = f"{ranks_in_words(first.ranks)} and {ranks_in_words(ranks)}"
             raise Error(f"nothing was pushed: `{sharding}` or JAX's dtypes are not the same on {sides}")
     if lacking := set(first.value["processes"]) - {plan.value["process"] for plan in plans}:
+        kind = "PyTorch's" if first.value.get("is_torch") else "JAX's processes"
         raise Error(
-            f"nothing was pushed: `{sharding}` also spans JAX's processes {ranks_in_words(sorted(lacking))}",
+            f"nothing was pushed: `{sharding}` also spans {kind} {ranks_in_words(sorted(lacking))}",
             "push to all hosts of the mesh",
         )
 

@@ -113,6 +113,7 @@ pub enum Life {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Jax {
+    /// It has joined other hosts, with JAX or with PyTorch.
     pub distributed: bool,
     pub process_index: Option<u32>,
     pub devices: Option<u32>,

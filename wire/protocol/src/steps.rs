@@ -1,7 +1,8 @@
 //! Between the controller and a worker's guard: comparing launches, and meeting at a boundary.
 //!
-//! A launch is one run of a compiled program that spans hosts, and that communicates or donates its arguments. A
-//! worker reports its state, never a difference from the last, so none of this has to be logged.
+//! A launch is one run of a compiled program that spans hosts, and that communicates or donates its arguments, or
+//! one collective of PyTorch's. A worker reports its state, never a difference from the last, so none of this has to be
+//! logged.
 
 use serde::{Deserialize, Serialize};
 use tpukernel_base::Ranks;
@@ -62,6 +63,8 @@ pub struct Tally {
     pub mesh: MeshId,
     /// The framework's indexes of the mesh's processes, which need not be their ranks.
     pub processes: Ranks,
+    /// They are ranks after all, as those of PyTorch's process groups are.
+    pub is_of_ranks: bool,
     pub count: u64,
     /// Of all their fingerprints, in order.
     pub hash: u64,

@@ -164,6 +164,7 @@ impl Worker {
         let tally = |(mesh, start): (&Mesh, &u64)| Tally {
             mesh: mesh.id,
             processes: mesh.processes.clone(),
+            is_of_ranks: false,
             count: mesh.count(),
             hash: mesh.hash_at(mesh.count()),
             in_cell: mesh.count() - start,

@@ -1,0 +1,1 @@
+../../../notebook-ext/tpukernel/transfer/tensors.py

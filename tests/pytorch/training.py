@@ -1,0 +1,170 @@
+"""`torch.distributed` on a local slice: joining, the guard and boundaries. `make test-pytorch` runs this."""
+
+import random
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from local_slice import User, wait_for
+from torch_slice import PYTHON, TRAINED, TRAINING, TorchSlice, user_of_torch
+
+import tpukernel
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with user_of_torch(tmp_path_factory.mktemp("training"), 4) as user, TorchSlice(user) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def hosts(four):
+    four.mend()
+    return four
+
+
+def test_data_parallel_gives_the_weights_of_one_process_each_time(hosts):
+    for before in ("", "dist.destroy_process_group()", "if rank == 2: dist.destroy_process_group()"):
+        hosts.run(before or "pass")
+        assert f"[0-3] {TRAINED}" in hosts.user("run", TRAINING).stdout
+    hosts.assert_in_step()
+    assert hosts.run("print({'MASTER_ADDR', 'MASTER_PORT', 'RANK', 'WORLD_SIZE'} & set(os.environ))") == "[0-3] set()\n"
+    for process in hosts.user.processes():
+        listening = [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+        assert {address.ip for address in listening} <= {"127.0.0.1"}, process.cmdline()
+
+
+def test_a_second_call_keeps_the_group_and_other_arguments_are_refused(hosts):
+    hosts.run("world = dist.group.WORLD; dist.init_process_group('gloo'); assert dist.group.WORLD is world")
+    assert "destroy_process_group()" in hosts.fail("dist.init_process_group('cpu:gloo')").evalue
+    hosts.assert_in_step()
+
+
+def test_a_second_slice_its_commands_and_its_mistakes(hosts, tmp_path):
+    summing = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(x := torch.ones(1))"
+    summing += "; print('sum', x.item())"
+    with user_of_torch(tmp_path, 2) as user, TorchSlice(user) as two:
+        two.run("import os, sys; assert 'torch' not in sys.modules; import datetime, torch.distributed as dist")
+        port = int(two.client.run("print(os.environ['TPUKERNEL_MASTER_PORT'])").text.split()[-1])
+        with socket.create_server(("127.0.0.1", port)):
+            assert f"port {port}" in two.fail("dist.init_process_group('gloo')", targets=0).evalue
+        late = two.fail("dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=1))", targets=0)
+        assert "for rank 1. Every host must call it" in late.evalue
+        two.interrupt(two.start("print('waits'); dist.init_process_group('gloo')", "waits", targets=1))
+        assert "one process each" in two.fail("dist.init_process_group('gloo', world_size=8)").evalue
+
+        assert "[0-1] sum 2.0" in two.run(summing)
+        command = user("run", "--", "python", "-c", summing)
+        assert "[0-1] sum 2.0" in command.stdout and "can't watch" in command.stdout + command.stderr
+        (user.folder / "sum.py").write_text(summing)
+        torchrun = (
+            "python -m torch.distributed.run --nnodes $TPUKERNEL_HOSTS --node-rank $TPUKERNEL_RANK --nproc-per-node 1 "
+            "--master-addr $TPUKERNEL_MASTER_ADDR --master-port $TPUKERNEL_MASTER_PORT sum.py"
+        )
+        assert "[0-1] sum 2.0" in user("run", "--", "sh", "-c", torchrun).stdout
+    hosts.assert_in_step()
+
+
+def test_twenty_interrupts_leave_equal_weights_and_right_sums(hosts):
+    hosts.run("model, optimiser = new_model(); steps = 0")
+    for _ in range(20):
+        # Each host is slow at another place in the step.
+        cell = hosts.loop(
+            f"for _ in itertools.count():\n    time.sleep(0.01 * (rank == {random.randrange(4)}))\n"
+            f"    train_step(model, optimiser)\n    time.sleep(0.01 * (rank == {random.randrange(4)}))\n    steps += 1"
+        )
+        assert "stopped together" in hosts.interrupt(cell)
+        hosts.client.check("model", "optimiser", "steps")
+        hosts.assert_in_step()
+
+
+def test_now_runs_at_one_step_and_warns_of_an_optimisers_old_rate(hosts):
+    hosts.run("model, _ = new_model(); rate = 0.001; sgd = torch.optim.SGD(model.parameters(), lr=rate)")
+    cell = hosts.loop("def train():\n    for step in itertools.count():\n        train_step(model, sgd)\ntrain()")
+    assert hosts.run("print(total(step) == 4 * step)", now=True) == "[0-3] True\n"
+    assert "the optimiser `sgd` was made with the old `rate`" in hosts.run("rate = 0.5", now=True)
+    assert "kept in `_stopped`" in hosts.interrupt(cell)
+    hosts.client.check("model", "_stopped.step")
+    hosts.assert_in_step()
+
+
+def test_what_is_uneven_by_right_is_in_step(hosts):
+    hosts.run("""
+model, optimiser = new_model()
+with model.join():
+    for _ in range(2 + rank):
+        train_step(model, optimiser)
+pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+for _ in range(1 + rank // 2):
+    dist.all_reduce(x := torch.ones(2), group=pairs[rank // 2], async_op=True).wait()
+    assert x.tolist() == [2, 2]
+dist.all_gather_object(words := [None] * 4, "a" * 100 * rank)
+dist.gather(torch.ones(1), [torch.ones(1) for _ in range(4)] if rank == 0 else None)
+dist.scatter(torch.ones(1), [torch.ones(1) for _ in range(4)] if rank == 0 else None)
+dist.all_to_all_single(torch.ones(4 * rank), torch.ones(6), [rank] * 4, [0, 1, 2, 3])
+dist.reduce_scatter_tensor(part := torch.ones(1), torch.arange(4.0))
+assert part.item() == 4 * rank and words[3] == "a" * 300
+if rank < 2:
+    (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
+with torch.inference_mode():
+    dist.barrier()
+compiled = torch.compile(new_model()[0], backend="eager")
+for _ in range(3):
+    compiled(torch.ones(2, 8)).sum().backward()
+""")
+    hosts.assert_in_step()
+
+
+def test_an_uneven_last_batch_is_caught_and_the_model_is_kept(hosts):
+    hosts.run("model, optimiser = new_model()")
+    why = hosts.out_of_step("for _ in range(5 + (rank == 3)):\n    model(torch.ones(4, 8)).sum().backward()")
+    assert re.search(r"rank 3 launched all_reduce \(In\[\d+\], line 2\) \d+ times, ranks 0-2 \d+ times", why), why
+    hosts.user.wait_for_states(*["idle"] * 4)
+    # Gloo would abort over a collective of another size.
+    assert "out of step" in hosts.out_of_step("total(1)")
+    hosts.user.wait_for_states(*["idle"] * 4)
+    assert "`model`" in "".join(getattr(hosts.user("restart", "--keep"), each) for each in ("stdout", "stderr"))
+    hosts.run("train_step(model, optimiser)")
+    hosts.client.check("model")
+    hosts.assert_in_step()
+
+
+def test_another_collective_is_named_and_never_runs(hosts):
+    code = "x = torch.ones(2)\nif rank == 1:\n    dist.broadcast(torch.ones(9999), 1)\nelse:\n    dist.all_reduce(x)"
+    why = hosts.out_of_step(code)
+    assert re.search(r"rank 1 launched broadcast \(In\[\d+\], line 3\), ranks 0,2-3 all_reduce \(.*line 5\)", why), why
+    hosts.user.wait_for_states(*["idle"] * 4)
+    assert hosts.run("print(x.tolist())") == "[0-3] [1.0, 1.0]\n"
+    hosts.user("status", "--dismiss")
+    assert hosts.fail("dist.all_reduce(x)").ename == "OutOfStep"
+
+
+def test_a_failure_on_one_host_never_gives_a_wrong_sum(hosts):
+    hosts.restart()
+    hosts.mend()
+    cell = hosts.start("assert rank != 2\ndist.all_reduce(torch.tensor([100.0]))")
+    waiting = r"all_reduce \(In\[\d+\], line 2\)"
+    stack = wait_for(lambda: re.search(rf".*\bin\b.*{waiting}", hosts.user("stack").stdout), "the hosts to wait")
+    print(stack[0])
+    cell.interrupt()
+    with pytest.raises(tpukernel.Error):
+        cell.wait(60)
+    hosts.user.wait_for_states(*["idle"] * 4)
+    assert hosts.client.status()["in_step"] is False
+    assert "out of step when the cell began" in hosts.out_of_step("total(1)")
+
+
+def test_the_example_learns(tmp_path):
+    with User(tmp_path) as user:
+        user.env["OMP_NUM_THREADS"] = "1"
+        command = [sys.executable, EXAMPLES / "execute.py", EXAMPLES / "pytorch.ipynb", "--python", PYTHON]
+        done = subprocess.run(command, env=user.env, cwd=user.folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    losses = [float(loss) for loss in re.findall(r"\[0-3\] epoch \d+: loss (\S+)", done.stdout)]
+    assert len(losses) == 4 and losses[3] < losses[2] < losses[0] / 2, done.stdout

@@ -1,0 +1,177 @@
+"""Modules, optimisers and `DTensor`s as values. `make test-pytorch` runs this."""
+
+import json
+
+import numpy
+import pytest
+from torch_slice import TorchSlice, in_notebook, user_of_torch
+
+import tpukernel
+
+SHARDED = """
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+whole = torch.arange(35.0).view(5, 7).bfloat16()
+rows = distribute_tensor(whole, mesh, [Shard(0), Replicate()])
+"""
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with user_of_torch(tmp_path_factory.mktemp("values"), 4) as user, TorchSlice(user) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def hosts(four):
+    four.mend()
+    four.run(SHARDED)
+    return four
+
+
+def complaint(hosts, name):
+    done = hosts.user("check", name, code=1)
+    return done.stdout + done.stderr
+
+
+def test_dtensors_and_models_go_both_ways_with_no_collective(hosts):
+    hosts.run("""
+every = [[Shard(0), Shard(1)], [Shard(0), Shard(0)], [Replicate(), Shard(1)], [Replicate(), Replicate()]]
+tensors = {str(placed): distribute_tensor(whole, mesh, placed) for placed in every}
+tensors["short"] = distribute_tensor(whole[:1], mesh, [Shard(0), Shard(0)])
+tensors["scalar"] = distribute_tensor(torch.tensor(3), mesh, every[3])
+partial = DTensor.from_local(whole, mesh, [Partial(), Replicate()])
+model, optimiser = new_model(); train_step(model, optimiser)
+""")
+    before = hosts.launches()
+    in_notebook(
+        hosts.user,
+        """
+        whole = torch.arange(35.0).view(5, 7).bfloat16()
+        pulled = hosts.pull("tensors")
+        assert pulled.pop("scalar").item() == 3 and torch.equal(pulled.pop("short"), whole[:1]) and len(pulled) == 4
+        for tensor in pulled.values():
+            assert (type(tensor), tensor.dtype) == (torch.Tensor, torch.bfloat16) and torch.equal(tensor, whole)
+        assert torch.equal(hosts.pull("rows[1:, ::3]"), whole[1:, ::3])
+        for name, targets, why in [("partial", None, "full_tensor()"), ("rows", 0, "can't be assembled")]:
+            try:
+                hosts.pull(name, targets=targets)
+                raise SystemExit(name)
+            except tpukernel.Error as error:
+                assert why in str(error), error
+
+        model = hosts.pull("model")
+        assert type(model) is torch.nn.Sequential and len(hosts.pull("optimiser").state) == 6
+        hosts.push({"back": model})
+        hosts.run("assert all(map(torch.equal, back.parameters(), model.parameters()))")
+
+        layer = torch.nn.Linear(3, 5).bfloat16()
+        hosts.push({"layer": layer, "one": whole[:1]}, sharding="(mesh, [Shard(0), Shard(0)])")
+        hosts.run("assert isinstance(layer.weight, DTensor) and isinstance(layer.weight, torch.nn.Parameter)")
+        back = hosts.pull("layer")
+        assert type(back.weight) is torch.nn.Parameter and torch.equal(back.weight, layer.weight)
+        """,
+    )
+    assert hosts.launches() == before
+    hosts.run("assert torch.equal(one.full_tensor(), whole[:1])")
+    in_notebook(
+        hosts.user,
+        """
+        from tpukernel.transfer.pickling import Packer
+        model = torch.nn.Linear(512, 512).bfloat16()
+        (packer := Packer()).dump(model)
+        model.weight.detach().zero_()
+        assert len(packer.buffers) == 1 and not any(packer.buffers[0]), "it was copied"
+        for sharding, why in [("mesh", "(mesh, [Shard(0)])"), ("(mesh, [Shard(2), Shard(0)])", "too few dimensions")]:
+            try:
+                hosts.push({"x": torch.ones(2)}, sharding=sharding)
+                raise SystemExit(sharding)
+            except tpukernel.Error as error:
+                assert why in f"{error} {getattr(error, 'traceback', '')}", error
+        """,
+    )
+
+
+def test_check_names_the_part_and_the_rank(hosts):
+    hosts.run("model, optimiser = new_model(); train_step(model, optimiser)")
+    hosts.client.check("model", "optimiser", "rows", "whole")
+    hosts.run("""
+if rank == 2:
+    model.module[2].bias.data[7] += 1
+    optimiser.state[model.module[0].weight]["exp_avg"][0, 0] = float("nan")
+    rows.to_local()[0, 0] = float("inf")
+""")
+    for name, path, fault in [
+        ("model", "model.module[2].bias", "differ"),
+        ("optimiser", "optimiser.state_dict()['state'][0]['exp_avg']", "NaN"),
+        ("rows", "rows", "infinit"),
+    ]:
+        said = complaint(hosts, name)
+        assert path in said and fault in said and "rank 2" in said, said
+    with pytest.raises(tpukernel.Error, match="was not pulled"):
+        hosts.client.pull("rows")
+
+
+def test_show_has_the_whole_tensor_and_its_own_type(hosts):
+    hosts.run("model, optimiser = new_model(); train_step(model, optimiser)")
+    before = hosts.launches()
+    rows = str(hosts.client.show("rows"))
+    assert "bfloat16[5, 7]" in rows and "min 0, max 34, mean 17" in rows and "'data': 2" in rows, rows
+    assert "min 0, max 34, mean 17" in str(hosts.client.show("rows", targets="1,3"))
+    assert "min 7, max 13" in str(hosts.client.show("rows[1]"))
+    assert "bfloat16[5, 7], 70 B" in str(hosts.client.show("whole"))
+    assert ".module[2].weight" in str(hosts.client.show("model"))
+    assert "exp_avg_sq" in str(hosts.client.show("optimiser"))
+    assert hosts.launches() == before
+
+
+def test_training_goes_on_after_a_restart_and_from_a_save(hosts):
+    hosts.restart()
+    hosts.mend()
+    hosts.run(SHARDED)
+    hosts.run("""
+def halving(group, bucket):
+    future = dist.all_reduce(bucket.buffer().div_(2), group=group, async_op=True).get_future()
+    return future.then(lambda done: done.value()[0])
+
+model, optimiser = new_model()
+model.register_comm_hook(dist.group.WORLD, halving)
+train_step(model, optimiser)
+pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+dead = dist.new_group(); dist.destroy_process_group(dead)
+flat = torch.zeros(6); view = flat[2:].view(2, 2).T; empty = torch.ones(0, 3)
+sharded = torch.nn.Parameter(rows.float()); (sharded * 2).sum().backward()
+
+def outcome():
+    grad = model.module[0].weight.grad.sum().item()
+    for _ in range(3):
+        train_step(model, optimiser)
+    view[0, 1] = 5
+    dist.all_reduce(x := torch.tensor([rank]), group=pair)
+    assert flat[4] == 5 and x.item() == [1, 5][rank // 2] and empty.shape == (0, 3)
+    assert torch.equal(rows.full_tensor(), whole) and sharded.grad.full_tensor().mean() == 2
+    assert isinstance(sharded, torch.nn.Parameter)
+    return [grad, model.module[0].weight.grad.norm().item(), model.module[2].weight.norm().item(), torch.rand(1).item()]
+""")
+
+    def outcome():
+        hosts.run("result = outcome()")
+        return numpy.array(hosts.client.pull("result"))
+
+    saved = hosts.user("save")
+    assert "`dead`: it holds a process group" in saved.stdout + saved.stderr
+    (save,) = hosts.user.home.glob("saves/*/*")
+    index = json.loads(numpy.load(save / "host-0.npz")["index.json"])
+    arrays = {array["path"]: (array["dtype"], array["shape"]) for array in index["arrays"].values()}
+    assert arrays["whole"] == ("bfloat16", [5, 7]) and arrays["model.module[2].weight"] == ("float32", [600, 600])
+    # Each host has the weights, their gradients and Adam's two moments, and they are written once.
+    assert sum(file.stat().st_size for file in save.iterdir()) < 5 * 4 * 600 * 600 + (1 << 20)
+
+    expected = outcome()
+    hosts.user("restore")
+    hosts.user("restart", "--keep")
+    numpy.testing.assert_allclose(outcome(), expected, rtol=1e-4)
+    hosts.user("restart")
+    hosts.user("restore")
+    numpy.testing.assert_allclose(outcome(), expected, rtol=1e-4)
+    hosts.assert_in_step()
