@@ -127,7 +127,7 @@ def test_an_uneven_last_batch_is_caught_and_the_model_is_kept(hosts):
     assert re.search(r"rank 3 launched all_reduce \(In\[\d+\], line 2\) \d+ times, ranks 0-2 \d+ times", why), why
     hosts.user.wait_for_states(*["idle"] * 4)
     # Gloo would abort over a collective of another size.
-    assert "out of step" in hosts.out_of_step("total(1)")
+    assert "rank 3 launched all_reduce" in hosts.out_of_step("total(1)")
     hosts.user.wait_for_states(*["idle"] * 4)
     assert "`model`" in "".join(getattr(hosts.user("restart", "--keep"), each) for each in ("stdout", "stderr"))
     hosts.run("train_step(model, optimiser)")

@@ -18,21 +18,3 @@ $(OTHER_VENV)/.ready: | $(VENV)
 	"$$python" -m venv --clear $(OTHER_VENV)
 	$(OTHER_VENV)/bin/python -m pip install --quiet --no-compile ipython cloudpickle 'numpy<2; python_version < "3.13"' numpy
 	touch $@
-
-# PyTorch's tensors. It needs a Python with PyTorch, IPython, cloudpickle and pyzmq: PYTORCH_PYTHON, or micromamba to
-# make one from conda-forge, whose build for CPUs is the small one.
-
-PYTORCH_ENV := target/pytorch
-PYTORCH_PYTHON ?= $(abspath $(PYTORCH_ENV))/bin/python
-
-.PHONY: test-pytorch
-test-pytorch: $(VENV) $(if $(filter file,$(origin PYTORCH_PYTHON)),$(PYTORCH_ENV)/.ready)
-	TPUKERNEL_TEST_PYTHON=$(PYTORCH_PYTHON) $(RUN) python -m pytest tests/transfer/with_pytorch.py
-
-$(PYTORCH_ENV)/.ready:
-	@command -v micromamba >/dev/null || \
-	  { echo "install micromamba, or name a Python that has PyTorch with PYTORCH_PYTHON=PATH" >&2; exit 1; }
-	rm -rf $(PYTORCH_ENV)
-	micromamba create --quiet --yes --prefix $(abspath $(PYTORCH_ENV)) --channel conda-forge \
-	  python=3.10 pytorch-cpu ipython cloudpickle pyzmq 'numpy<2'
-	touch $@

@@ -3,38 +3,23 @@
 That Python is the hosts' and the notebook's, so each test is a program for it.
 """
 
-import os
-import subprocess
-import textwrap
-from pathlib import Path
+import functools
 
 import pytest
-from local_slice import WITH_RANK, User
+from local_slice import WITH_RANK
+from torch_slice import in_notebook, user_of_torch
 
 import tpukernel
-
-PYTHON = os.environ["TPUKERNEL_TEST_PYTHON"]
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    """Runs code with `hosts` and `torch`, on the installed package alone of the tests' environment."""
-    folder = tmp_path_factory.mktemp("pytorch")
-    (folder / "tpukernel").symlink_to(Path(tpukernel.__file__).parent)
-    with User(folder) as user:
-        user.up(2, "--python", PYTHON)
+    with user_of_torch(tmp_path_factory.mktemp("pytorch"), 2) as user:
         with tpukernel.connect(connection_file=user.connection_file) as hosts:
             hosts.push({"plain": {"a": [1.5]}})
             hosts.pull("plain")
             hosts.run(WITH_RANK + "import sys; assert 'torch' not in sys.modules; import torch")
-
-        def run(code):
-            source = "import torch, tpukernel\nhosts = tpukernel.connect()\n" + textwrap.dedent(code)
-            env = {**user.env, "PYTHONPATH": str(folder)}
-            done = subprocess.run([PYTHON, "-c", source], env=env, cwd=user.folder, capture_output=True, text=True)
-            assert done.returncode == 0, done.stdout + done.stderr
-
-        yield run
+        yield functools.partial(in_notebook, user)
 
 
 def test_equal_tensors_are_one_value_and_others_are_not(program):
