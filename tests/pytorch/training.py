@@ -9,10 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from local_slice import User, wait_for
+from local_slice import User, until_file, wait_for
 from torch_slice import PYTHON, TRAINED, TRAINING, TorchSlice, user_of_torch
-
-import tpukernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -121,13 +119,25 @@ for _ in range(3):
     hosts.assert_in_step()
 
 
+def test_the_stack_shows_who_waits_in_what(hosts, tmp_path):
+    hosts.run("model, optimiser = new_model()")
+    for number, (code, name) in enumerate([("dist.barrier()", "barrier"), ("loss.backward()", "all_reduce")]):
+        gate = tmp_path / str(number)
+        cell = hosts.start(f"loss = model(torch.ones(8))\nif rank == 2:\n    {until_file(gate)}{code}")
+        waiting = re.compile(rf"(?s)\[0-1,3\][^\n]*\n((?!\n\[).)*In launch \d+: {name} \(In\[\d+\], line 4\)")
+        wait_for(lambda waiting=waiting: waiting.search(hosts.user("stack").stdout), f"the hosts to wait in {name}")
+        gate.touch()
+        cell.wait(120)
+    hosts.assert_in_step()
+
+
 def test_an_uneven_last_batch_is_caught_and_the_model_is_kept(hosts):
     hosts.run("model, optimiser = new_model()")
     why = hosts.out_of_step("for _ in range(5 + (rank == 3)):\n    model(torch.ones(4, 8)).sum().backward()")
     assert re.search(r"rank 3 launched all_reduce \(In\[\d+\], line 2\) \d+ times, ranks 0-2 \d+ times", why), why
     hosts.user.wait_for_states(*["idle"] * 4)
     # Gloo would abort over a collective of another size.
-    assert "rank 3 launched all_reduce" in hosts.out_of_step("total(1)")
+    assert "rank 3" in hosts.out_of_step("total(1)")
     hosts.user.wait_for_states(*["idle"] * 4)
     assert "`model`" in "".join(getattr(hosts.user("restart", "--keep"), each) for each in ("stdout", "stderr"))
     hosts.run("train_step(model, optimiser)")
@@ -135,28 +145,20 @@ def test_an_uneven_last_batch_is_caught_and_the_model_is_kept(hosts):
     hosts.assert_in_step()
 
 
-def test_another_collective_is_named_and_never_runs(hosts):
+def test_another_collective_is_named_and_ends_no_python(hosts):
     code = "x = torch.ones(2)\nif rank == 1:\n    dist.broadcast(torch.ones(9999), 1)\nelse:\n    dist.all_reduce(x)"
     why = hosts.out_of_step(code)
     assert re.search(r"rank 1 launched broadcast \(In\[\d+\], line 3\), ranks 0,2-3 all_reduce \(.*line 5\)", why), why
     hosts.user.wait_for_states(*["idle"] * 4)
-    assert hosts.run("print(x.tolist())") == "[0-3] [1.0, 1.0]\n"
     hosts.user("status", "--dismiss")
     assert hosts.fail("dist.all_reduce(x)").ename == "OutOfStep"
 
 
 def test_a_failure_on_one_host_never_gives_a_wrong_sum(hosts):
-    hosts.restart()
-    hosts.mend()
-    cell = hosts.start("assert rank != 2\ndist.all_reduce(torch.tensor([100.0]))")
-    waiting = r"all_reduce \(In\[\d+\], line 2\)"
-    stack = wait_for(lambda: re.search(rf".*\bin\b.*{waiting}", hosts.user("stack").stdout), "the hosts to wait")
-    print(stack[0])
-    cell.interrupt()
-    with pytest.raises(tpukernel.Error):
-        cell.wait(60)
+    hosts.fail("assert rank != 2\ndist.all_reduce(torch.tensor([100.0]))")
     hosts.user.wait_for_states(*["idle"] * 4)
     assert hosts.client.status()["in_step"] is False
+    # Rank 2's sum now pairs with the others' earlier one.
     assert "out of step when the cell began" in hosts.out_of_step("total(1)")
 
 

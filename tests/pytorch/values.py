@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
 whole = torch.arange(35.0).view(5, 7).bfloat16()
 rows = distribute_tensor(whole, mesh, [Shard(0), Replicate()])
+columns = distribute_tensor(whole, mesh["data"], [Shard(1)])
 """
 
 
@@ -38,6 +39,8 @@ def test_dtensors_and_models_go_both_ways_with_no_collective(hosts):
     hosts.run("""
 every = [[Shard(0), Shard(1)], [Shard(0), Shard(0)], [Replicate(), Shard(1)], [Replicate(), Replicate()]]
 tensors = {str(placed): distribute_tensor(whole, mesh, placed) for placed in every}
+tensors["in pairs"] = distribute_tensor(whole, mesh["model"], [Shard(1)])
+apart = distribute_tensor(whole + rank // 2, mesh["model"], [Shard(1)])
 tensors["short"] = distribute_tensor(whole[:1], mesh, [Shard(0), Shard(0)])
 tensors["scalar"] = distribute_tensor(torch.tensor(3), mesh, every[3])
 partial = DTensor.from_local(whole, mesh, [Partial(), Replicate()])
@@ -49,17 +52,20 @@ model, optimiser = new_model(); train_step(model, optimiser)
         """
         whole = torch.arange(35.0).view(5, 7).bfloat16()
         pulled = hosts.pull("tensors")
-        assert pulled.pop("scalar").item() == 3 and torch.equal(pulled.pop("short"), whole[:1]) and len(pulled) == 4
+        assert pulled.pop("scalar").item() == 3 and torch.equal(pulled.pop("short"), whole[:1]) and len(pulled) == 5
         for tensor in pulled.values():
             assert (type(tensor), tensor.dtype) == (torch.Tensor, torch.bfloat16) and torch.equal(tensor, whole)
         assert torch.equal(hosts.pull("rows[1:, ::3]"), whole[1:, ::3])
-        for name, targets, why in [("partial", None, "full_tensor()"), ("rows", 0, "can't be assembled")]:
+        for name, targets, why in [
+            ("partial", None, "full_tensor()"), ("rows", 0, "can't be assembled"), ("apart", None, "was not pulled")
+        ]:
             try:
                 hosts.pull(name, targets=targets)
                 raise SystemExit(name)
             except tpukernel.Error as error:
                 assert why in str(error), error
 
+        assert torch.equal(hosts.pull("apart", targets="2,3"), whole + 1)
         model = hosts.pull("model")
         assert type(model) is torch.nn.Sequential and len(hosts.pull("optimiser").state) == 6
         hosts.push({"back": model})
@@ -94,7 +100,7 @@ model, optimiser = new_model(); train_step(model, optimiser)
 
 def test_check_names_the_part_and_the_rank(hosts):
     hosts.run("model, optimiser = new_model(); train_step(model, optimiser)")
-    hosts.client.check("model", "optimiser", "rows", "whole")
+    hosts.client.check("model", "optimiser", "rows", "columns", "whole")
     hosts.run("""
 if rank == 2:
     model.module[2].bias.data[7] += 1
@@ -118,6 +124,7 @@ def test_show_has_the_whole_tensor_and_its_own_type(hosts):
     rows = str(hosts.client.show("rows"))
     assert "bfloat16[5, 7]" in rows and "min 0, max 34, mean 17" in rows and "'data': 2" in rows, rows
     assert "min 0, max 34, mean 17" in str(hosts.client.show("rows", targets="1,3"))
+    assert "mean 17, norm 116.98" in str(hosts.client.show("columns"))
     assert "min 7, max 13" in str(hosts.client.show("rows[1]"))
     assert "bfloat16[5, 7], 70 B" in str(hosts.client.show("whole"))
     assert ".module[2].weight" in str(hosts.client.show("model"))

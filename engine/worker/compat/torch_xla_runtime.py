@@ -34,10 +34,13 @@ class Shards(NamedTuple):
     read: Callable[[list[Any]], list[list[tuple[Any, str]]]]
     # From local shards, a sharding and the whole shape.
     assemble: Callable[[list[Any], Any, Any], Any]
+    local_devices: Callable[[], list[str]]
 
 
 @probe("torch_xla", "tensors can't be read under SPMD")
 def shard_access() -> Shards:
     core = sys.modules["torch_xla"]._XLAC
     pending, spec = core._check_tensor_need_materialization, core._get_xla_sharding_spec
-    return Shards(pending, spec, core._get_local_shards, core._global_tensor_from_cpu_shards)
+    return Shards(
+        pending, spec, core._get_local_shards, core._global_tensor_from_cpu_shards, core._xla_get_runtime_devices
+    )

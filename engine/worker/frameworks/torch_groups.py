@@ -27,7 +27,7 @@ Arguments = dict[str, Any]
 def _is_for_the_slice(given: Arguments) -> bool:
     """Whether the user has left the rendezvous open."""
     is_open = "store" not in given and given.get("init_method", "env://") == "env://"
-    has_own = os.environ.get("MASTER_ADDR") or given.get("backend") in ("mpi", "fake")
+    has_own = os.environ.get("MASTER_ADDR") or given.get("backend") in ("mpi", "fake", "xla")
     return is_open and not has_own and slice_store.ADDRESS in os.environ
 
 

@@ -125,7 +125,7 @@ class Loader:
         device = importlib.import_module("torch_xla").device()
         if not spec:
             return tensors.finished(shards[""].to(device), *kind)
-        if list(shards) != importlib.import_module("torch_xla.runtime").local_runtime_devices():
+        if list(shards) != global_tensors.xla_access().local_devices():
             raise ValueError("it holds a tensor's shards for other XLA devices than this host's")
         tiles = global_tensors.tiles_of(spec)
         mesh = importlib.import_module("torch_xla.distributed.spmd").Mesh(tiles.reshape(-1), tiles.shape)

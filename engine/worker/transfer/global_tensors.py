@@ -11,7 +11,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -67,6 +67,7 @@ class GlobalTensor:
         """`read` gives the local shards as CPU tensors, by their devices' ids. They may be padded."""
         self.tensor, self.sharding, self._read = tensor, sharding, read
         self.shape, self.ndim = tuple(tensor.shape), tensor.ndim
+        self.is_fully_addressable = sharding.is_fully_addressable
         self.dtype = tensors.as_numpy(sys.modules["torch"].empty(0, dtype=tensor.dtype, device="cpu")).dtype
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
@@ -100,25 +101,42 @@ def _piece(edges: tuple[int, int], number: int, count: int) -> tuple[int, int]:
     return min(start + number * length, stop), min(start + (number + 1) * length, stop)
 
 
+def _device_of(rank: int) -> Device:
+    slice_ranks = import_module("..frameworks.torch_steps", __package__).slice_ranks
+    return Device(rank, slice_ranks[rank] if rank < len(slice_ranks) else rank)
+
+
 def sharding_on(mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> Sharding:
     """That of a `DTensor`."""
     kinds, boxes = sys.modules["torch.distributed.tensor"], []
     if odd := [each for each in placements if type(each) not in (kinds.Shard, kinds.Replicate)]:
         raise Unreadable(f"a DTensor that is placed as {odd[0]!r} has no shards to read; use its `full_tensor()`")
-    slice_ranks = import_module("..frameworks.torch_steps", __package__).slice_ranks
     for place, rank in zip(itertools.product(*map(range, mesh.shape)), mesh.mesh.flatten().tolist(), strict=True):
         box = [(0, length) for length in shape]
         for number, count, placement in zip(place, mesh.shape, placements, strict=True):
             if type(placement) is kinds.Shard:
                 box[placement.dim] = _piece(box[placement.dim], number, count)
-        boxes.append((Device(rank, slice_ranks[rank] if rank < len(slice_ranks) else rank), tuple(box)))
+        boxes.append((_device_of(rank), tuple(box)))
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh.mesh_dim_names else list(mesh.shape)
     own = frozenset(device for device, _ in boxes if device.id == mesh.get_rank())
     return Sharding(f"{list(placements)} of the mesh {sizes}", tuple(boxes), own)
 
 
+def _with_siblings(sharding: Sharding) -> Sharding:
+    """Hosts outside a slice of a mesh, such as `mesh["model"]`, have slices like it. Theirs count as replicas."""
+    size, first = sys.modules["torch.distributed"].get_world_size(), min(device.id for device, _ in sharding.boxes)
+    boxes: dict[int, Box] = {}
+    for start in range(size):
+        if start not in boxes:
+            boxes |= {device.id - first + start: box for device, box in sharding.boxes}
+    is_regular = sorted(boxes) == list(range(size)) and all(boxes[device.id] == box for device, box in sharding.boxes)
+    if not is_regular or len(sharding.boxes) == 1:
+        return sharding
+    return replace(sharding, boxes=tuple((_device_of(rank), boxes[rank]) for rank in range(size)))
+
+
 def _of_dtensor(tensor: Any) -> GlobalTensor:
-    sharding = sharding_on(tensor.device_mesh, tensor.placements, tuple(tensor.shape))
+    sharding = _with_siblings(sharding_on(tensor.device_mesh, tensor.placements, tuple(tensor.shape)))
 
     def read() -> dict[int, Any]:
         with sys.modules["torch"].no_grad():
@@ -170,7 +188,7 @@ def _of_xla_tensor(given: Any) -> Any:
             for place in itertools.product(*map(range, tiles.shape)):
                 box = map(_piece, ((0, length) for length in tensor.shape), place, tiles.shape)
                 boxes.append((Device(int(tiles[place]), None), tuple(box)))
-            own = frozenset(Device(device_id(name), None) for name in runtime.local_runtime_devices())
+            own = frozenset(Device(device_id(name), None) for name in access.local_devices())
             sharding = Sharding(f"Tiles of {list(tiles.shape)}", tuple(boxes), own)
             return GlobalTensor(given, sharding, lambda: {device_id(at): data for data, at in access.read([tensor])[0]})
     with sys.modules["torch"].no_grad():

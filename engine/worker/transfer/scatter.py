@@ -138,9 +138,8 @@ def _of_jax(shell: Shell, sharding: str, described: list[Any]) -> tuple[list[Arr
 
 def _of_torch(shell: Shell, sharding: str, described: list[Any]) -> tuple[list[Arriving], int]:
     try:
-        placing = scatter_tensors.placing(sharding, shell.user_ns)
-        named = (("".join(each["places"][0]), each["shape"], each["tensor"]) for each in described)
-        return [scatter_tensors.ArrivingTensor(*placing, *each) for each in named], int(RANK)
+        mesh, placements = scatter_tensors.placing(sharding, shell.user_ns)
+        return [scatter_tensors.ArrivingTensor(mesh, placements, **each) for each in described], int(RANK)
     except ValueError as cause:
         raise _refusal(str(cause), scatter_tensors.FORM) from None
 

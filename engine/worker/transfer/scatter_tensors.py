@@ -31,8 +31,11 @@ def placing(expression: str, namespace: dict[str, Any]) -> tuple[Any, list[Any]]
 
 
 class ArrivingTensor:
-    def __init__(self, mesh: Any, placements: list[Any], name: str, shape: list[int], tensor: dict[str, Any]) -> None:
+    def __init__(
+        self, mesh: Any, placements: list[Any], places: list[Any], shape: list[int], tensor: dict[str, Any]
+    ) -> None:
         self.shape, self._mesh, self._facts = tuple(shape), mesh, tensor
+        name = "".join(places[0])
         kinds, torch = sys.modules["torch.distributed.tensor"], sys.modules["torch"]
         if any(type(each) is kinds.Shard and not -len(shape) <= each.dim < len(shape) for each in placements):
             raise ValueError(f"`{name}` has the shape {self.shape}, which has too few dimensions for {placements}")

@@ -21,7 +21,8 @@ def is_tensor(value: object) -> bool:
 
 
 def is_dtensor(value: object) -> bool:
-    return instance_of(value, "torch.distributed.tensor", "DTensor")
+    """torch_xla's `XLAShardedTensor` is one by its class alone."""
+    return instance_of(value, "torch.distributed.tensor", "DTensor") and not hasattr(value, "global_tensor")
 
 
 def is_xla_tensor(value: Any) -> bool:
@@ -49,7 +50,7 @@ def as_numpy(tensor: Any) -> Any:
 
 
 def _foreign_type(dtype: Any) -> str | None:
-    names = getattr(dtype, "names", None) or ()
+    names: tuple[str, ...] = getattr(dtype, "names", None) or ()
     return names[0].removeprefix(PREFIX) if len(names) == 1 and names[0].startswith(PREFIX) else None
 
 
