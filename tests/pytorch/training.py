@@ -139,7 +139,8 @@ def test_an_uneven_last_batch_is_caught_and_the_model_is_kept(hosts):
     # Gloo would abort over a collective of another size.
     assert "rank 3" in hosts.out_of_step("total(1)")
     hosts.user.wait_for_states(*["idle"] * 4)
-    assert "`model`" in "".join(getattr(hosts.user("restart", "--keep"), each) for each in ("stdout", "stderr"))
+    kept = hosts.user("restart", "--keep")
+    assert "`model`" in kept.stdout + kept.stderr and "can't import" not in kept.stdout + kept.stderr
     hosts.run("train_step(model, optimiser)")
     hosts.client.check("model")
     hosts.assert_in_step()

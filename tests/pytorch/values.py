@@ -148,8 +148,12 @@ pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
 dead = dist.new_group(); dist.destroy_process_group(dead)
 flat = torch.zeros(6); view = flat[2:].view(2, 2).T; empty = torch.ones(0, 3)
 sharded = torch.nn.Parameter(rows.float()); (sharded * 2).sum().backward()
+from torch.distributed.fsdp import fully_shard
+fsdp = fully_shard(torch.nn.Linear(4, 4), mesh=mesh["data"]); fsdp(torch.ones(4)).sum().backward()
+bias, state = fsdp.bias, fsdp.state_dict()
 
 def outcome():
+    assert bias.grad.full_tensor().tolist() == [1] * 4 and state["weight"].full_tensor().shape == (4, 4)
     grad = model.module[0].weight.grad.sum().item()
     for _ in range(3):
         train_step(model, optimiser)
@@ -167,6 +171,7 @@ def outcome():
 
     saved = hosts.user("save")
     assert "`dead`: it holds a process group" in saved.stdout + saved.stderr
+    assert "`fsdp`: it holds a fully sharded model" in saved.stdout + saved.stderr
     (save,) = hosts.user.home.glob("saves/*/*")
     index = json.loads(numpy.load(save / "host-0.npz")["index.json"])
     arrays = {array["path"]: (array["dtype"], array["shape"]) for array in index["arrays"].values()}

@@ -106,7 +106,7 @@ metrics.clear_all()
     before = hosts.run(specs)
     kept = hosts.user("restart", "--keep")
     assert "Left out" not in kept.stdout + kept.stderr
-    assert hosts.run(specs) == before
+    assert "devices=[2,2]" in before and hosts.run(specs).endswith(before)
     hosts.run("assert (rows + tiles).sum().item() == 210 and optimiser.param_groups[0]['params'][0] is model.weight")
     in_notebook(
         hosts.user,

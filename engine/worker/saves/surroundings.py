@@ -110,7 +110,8 @@ def prepare(found: dict[str, Any]) -> None:
 
 def import_modules(found: dict[str, Any]) -> None:
     sharing = [module for module, _, _ in found["imported_objects"]]
-    for name in (*found["submodules"], *sharing):
+    # A package's inner modules may import each other in a circle, which works only from the outside in.
+    for name in (*sorted(found["submodules"], key=lambda name: name.count(".")), *sharing):
         if name not in sys.modules and (name in sharing or name.rpartition(".")[0] in sys.modules):
             try:
                 importlib.import_module(name)

@@ -75,6 +75,9 @@ class TorchContents:
         if is_plain and tensors.has_numpy_form(tensor) and not (tensor.is_conj() or tensor.is_neg()):
             layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
             made = format.tensor, (number(self._storage_of(tensor)), *layout, *kind)
+        elif tensors.is_dtensor(tensor):
+            placing = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
+            made = format.dtensor, (global_tensors.local_of(tensor), *placing, *kind)
         elif is_plain and tensors.is_xla_tensor(tensor):
             made = format.xla_tensor, (*self._of_xla(tensor), *kind)
         elif tensors.is_xla_tensor(tensor) and hasattr(tensor, "global_tensor"):

@@ -132,6 +132,11 @@ class Loader:
         sharding = mesh.get_op_sharding(tuple(range(len(shape))))
         return tensors.finished(global_tensors.xla_access().assemble(list(shards.values()), sharding, shape), *kind)
 
+    def dtensor(self, local: Any, mesh: Any, placements: Any, shape: Any, stride: Any, *kind: bool) -> Any:
+        make = importlib.import_module("torch.distributed.tensor").DTensor.from_local
+        whole = make(local.detach(), mesh, placements, run_check=False, shape=shape, stride=stride)
+        return tensors.finished(whole, *kind)
+
     def finish_tensor(self, tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
         attributes, grad = state
         vars(tensor).update(attributes)

@@ -135,13 +135,17 @@ def _with_siblings(sharding: Sharding) -> Sharding:
     return replace(sharding, boxes=tuple((_device_of(rank), boxes[rank]) for rank in range(size)))
 
 
+def local_of(dtensor: Any) -> Any:
+    with sys.modules["torch"].no_grad():
+        local = dtensor.to_local()
+    return local.wait() if hasattr(local, "wait") else local  # It is a collective's result.
+
+
 def _of_dtensor(tensor: Any) -> GlobalTensor:
     sharding = _with_siblings(sharding_on(tensor.device_mesh, tensor.placements, tuple(tensor.shape)))
 
     def read() -> dict[int, Any]:
-        with sys.modules["torch"].no_grad():
-            local = tensor.to_local()
-            local = (local.wait() if hasattr(local, "wait") else local).cpu()
+        local = local_of(tensor).cpu()
         for device, box in sharding.boxes:
             lengths = tuple(stop - start for start, stop in box)
             if device in sharding.addressable_devices and all(lengths) and tuple(local.shape) != lengths:
