@@ -32,6 +32,7 @@ def test_data_parallel_gives_the_weights_of_one_process_each_time(hosts):
         hosts.run(before or "pass")
         assert f"[0-3] {TRAINED}" in hosts.user("run", TRAINING).stdout
     hosts.assert_in_step()
+    hosts.run("torch.save(total(1), f'{rank}.pt'); assert torch.load(f'{rank}.pt') == 4")
     assert hosts.run("print({'MASTER_ADDR', 'MASTER_PORT', 'RANK', 'WORLD_SIZE'} & set(os.environ))") == "[0-3] set()\n"
     for process in hosts.user.processes():
         listening = [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
@@ -66,6 +67,10 @@ def test_a_second_slice_its_commands_and_its_mistakes(hosts, tmp_path):
             "--master-addr $TPUKERNEL_MASTER_ADDR --master-port $TPUKERNEL_MASTER_PORT sum.py"
         )
         assert "[0-1] sum 2.0" in user("run", "--", "sh", "-c", torchrun).stdout
+
+        two.run("import tpukernel_worker.compat.torch_collectives as hooks; hooks.OPERATORS.clear()", targets=1)
+        assert "[0-1] sum 2.0" in two.run(summing)
+        assert re.search(r"\[1\] With torch \S+, tpukernel can't watch collectives", user("status").stdout)
     hosts.assert_in_step()
 
 
@@ -160,7 +165,9 @@ def test_a_failure_on_one_host_never_gives_a_wrong_sum(hosts):
     hosts.user.wait_for_states(*["idle"] * 4)
     assert hosts.client.status()["in_step"] is False
     # Rank 2's sum now pairs with the others' earlier one.
-    assert "out of step when the cell began" in hosts.out_of_step("total(1)")
+    assert "out of step when the cell began" in hosts.out_of_step("torch.save(total(1), 'wrong.pt')")
+    hosts.user.wait_for_states(*["idle"] * 4)
+    assert not (hosts.user.folder / "wrong.pt").exists()
 
 
 def test_the_example_learns(tmp_path):

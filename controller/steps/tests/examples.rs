@@ -104,6 +104,22 @@ fn another_sixth_on_rank_3(rank: Rank) -> Vec<&'static str> {
 }
 
 #[test]
+fn a_process_group_goes_by_ranks_whatever_jax_calls_its_hosts() {
+    for process in [|_| None, |rank| Some(3 - rank)] as [fn(Rank) -> Option<u32>; 2] {
+        let mut slice = Slice::new(4, |rank| vec!["all_reduce"; [0, 0, 5, 6][rank as usize]]);
+        for rank in 0..4 {
+            let mut state = StepState { process: process(rank), ..slice.state(rank) };
+            state.meshes.retain(|_| rank >= 2);
+            for tally in &mut state.meshes {
+                (tally.processes, tally.is_of_ranks) = ([2, 3].into_iter().collect(), true);
+            }
+            slice.report(rank, state);
+        }
+        slice.assert_fault("rank 2 launched all_reduce (In[7], line 2) 5 times, rank 3 6 times.");
+    }
+}
+
+#[test]
 fn an_extra_launch_is_named_with_its_line_and_ranks() {
     for (hosts, others) in [(4, "0-2"), (64, "0-2,4-63")] {
         let opening = format!("rank 3 launched mean (In[7], line 2) 6 times, ranks {others} 5 times.\nLaunch 6 is");

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import sys
@@ -54,6 +55,18 @@ def _wait(work: Any) -> None:
         return
 
 
+def _announce_writes(save: Callable[..., None]) -> Callable[..., None]:
+    """`torch.save` opens its file in C++, where the guard would not hold a wrong checkpoint back."""
+
+    @functools.wraps(save)
+    def announced(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike):
+            sys.audit("open", os.fspath(f), "wb", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        save(obj, f, *args, **kwargs)
+
+    return announced
+
+
 class TorchSteps:
     def __init__(self, guard: Guard) -> None:
         self._guard, self._has_begun = guard, False
@@ -81,8 +94,12 @@ class TorchSteps:
         if not self._has_begun:
             self._has_begun = True
             self._guard.watch(self)
+            if self.is_watching():
+                torch: Any = sys.modules["torch"]
+                torch.save = torch.serialization.save = _announce_writes(torch.serialization.save)
             jax_watch.also_ask(lambda: groups.is_joined() and dist.get_world_size() > 1)
         self._guard.report(only_news=True)
+        jax_watch.look(memory=False)
 
     def _meet(self, hooks: Hooks, world: str) -> None:
         dist = sys.modules["torch.distributed"]
@@ -177,6 +194,8 @@ class TorchSteps:
         try:
             for work in works:
                 _wait(work)
+        except KeyboardInterrupt as interrupt:
+            raise interrupt from None  # It came while a timeout of ours was being handled.
         finally:
             self._close()
 
