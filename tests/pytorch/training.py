@@ -59,9 +59,10 @@ def test_a_second_slice_its_commands_and_its_mistakes(hosts, tmp_path):
         assert "one process each" in two.fail("dist.init_process_group('gloo', world_size=8)").evalue
 
         assert "[0-1] sum 2.0" in two.run(summing)
-        command = user("run", "--", "python", "-c", summing)
+        program = f"{summing}; d.destroy_process_group()"  # Without that, PyTorch may abort as Python exits.
+        command = user("run", "--", "python", "-c", program)
         assert "[0-1] sum 2.0" in command.stdout and "can't watch" in command.stdout + command.stderr
-        (user.folder / "sum.py").write_text(summing)
+        (user.folder / "sum.py").write_text(program)
         torchrun = (
             "python -m torch.distributed.run --nnodes $TPUKERNEL_HOSTS --node-rank $TPUKERNEL_RANK --nproc-per-node 1 "
             "--master-addr $TPUKERNEL_MASTER_ADDR --master-port $TPUKERNEL_MASTER_PORT sum.py"
@@ -129,8 +130,9 @@ def test_the_stack_shows_who_waits_in_what(hosts, tmp_path):
     for number, (code, name) in enumerate([("dist.barrier()", "barrier"), ("loss.backward()", "all_reduce")]):
         gate = tmp_path / str(number)
         cell = hosts.start(f"loss = model(torch.ones(8))\nif rank == 2:\n    {until_file(gate)}{code}")
-        waiting = re.compile(rf"(?s)\[0-1,3\][^\n]*\n((?!\n\[).)*In launch \d+: {name} \(In\[\d+\], line 4\)")
-        wait_for(lambda waiting=waiting: waiting.search(hosts.user("stack").stdout), f"the hosts to wait in {name}")
+        waiting = re.compile(rf"In launch \d+: {name} \(In\[\d+\], line 4\)")
+        wait_for(lambda waiting=waiting: all(waiting.search(hosts.client.stack(rank)) for rank in (0, 1, 3)), name)
+        assert "In launch" not in hosts.client.stack(2)
         gate.touch()
         cell.wait(120)
     hosts.assert_in_step()

@@ -143,6 +143,8 @@ def halving(group, bucket):
 
 model, optimiser = new_model()
 model.register_comm_hook(dist.group.WORLD, halving)
+schedule = torch.optim.lr_scheduler.StepLR(optimiser, 1)
+optimiser.register_step_post_hook(lambda *_: schedule.step())
 train_step(model, optimiser)
 pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
 dead = dist.new_group(); dist.destroy_process_group(dead)
@@ -157,6 +159,7 @@ def outcome():
     grad = model.module[0].weight.grad.sum().item()
     for _ in range(3):
         train_step(model, optimiser)
+    assert schedule.last_epoch == 4 and optimiser.param_groups[0]["lr"] < 1e-6
     view[0, 1] = 5
     dist.all_reduce(x := torch.tensor([rank]), group=pair)
     assert flat[4] == 5 and x.item() == [1, 5][rank // 2] and empty.shape == (0, 3)

@@ -198,7 +198,8 @@ impl Steps {
             self.settle(cell, is_known, now);
             self.meet(cell, cells, &hosts, &groups, now);
         }
-        for group in shared.iter().filter(|group| !(awaits_hosts && group.lacks_members())) {
+        for group in shared.iter().filter(|group| !(awaits_hosts && group.lacks_members() || began_apart(group, cells)))
+        {
             self.comparisons.entry(group.key.clone()).or_default().release_writes(group, &mut self.actions);
         }
         self.release_strays(&hosts);
@@ -411,6 +412,17 @@ impl Steps {
              the hosts out of step."
         ))
     }
+}
+
+/// Whether hosts that run one cell began it at different counts. Those behind then agree with the others' earlier
+/// launches, which says nothing for what they are about to write.
+fn began_apart(group: &Group, cells: &[CellView]) -> bool {
+    let mut innermost = cells.iter().filter(|cell| cells.iter().all(|inner| inner.inside != Some(cell.id)));
+    let are_apart = |cell: &CellView| {
+        let starts: BTreeSet<u64> = group.among(&cell.pending).map(|member| member.count_before(cell.id)).collect();
+        starts.len() > 1
+    };
+    !group.members.iter().any(|member| member.tally.is_background) && innermost.any(are_apart)
 }
 
 /// As the hosts that are in the cell have it.

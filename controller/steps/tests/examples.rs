@@ -120,6 +120,21 @@ fn a_process_group_goes_by_ranks_whatever_jax_calls_its_hosts() {
 }
 
 #[test]
+fn a_host_that_began_behind_writes_only_once_the_others_have_left_the_cell() {
+    let mut slice = Slice::new(2, |_| vec!["mean"]);
+    slice.cell.pending = Ranks::all(2);
+    for (rank, in_cell, awaited) in [(0, 0, None), (1, 1, Some(1))] {
+        let mut state = StepState { is_final: false, ..slice.state(rank) };
+        (state.meshes[0].in_cell, state.meshes[0].awaited) = (in_cell, awaited);
+        slice.report(rank, state);
+    }
+    let releases = |action: &Action| matches!(action, Action::Send(_, StepOrder::Agreed { .. }));
+    assert!(!slice.advance().iter().any(releases));
+    slice.cell.pending = Ranks::one(1);
+    assert!(slice.advance().iter().any(releases));
+}
+
+#[test]
 fn an_extra_launch_is_named_with_its_line_and_ranks() {
     for (hosts, others) in [(4, "0-2"), (64, "0-2,4-63")] {
         let opening = format!("rank 3 launched mean (In[7], line 2) 6 times, ranks {others} 5 times.\nLaunch 6 is");

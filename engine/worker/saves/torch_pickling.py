@@ -95,9 +95,18 @@ class TorchContents:
             return format.process_group, (_name_of(value),)
         if instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
             return *value.__reduce_ex__(5)[:3], None, None, format.finish_data_parallel
+        if instance_of(value, "torch.optim", "Optimizer"):
+            return _reduce_optimiser(value)
         if any(instance_of(value, "torch.distributed.fsdp", name) for name in FULLY_SHARDED):
             raise LeftOut("it holds a fully sharded model, which can't be pickled; keep its `state_dict()`")
         return None
+
+
+def _reduce_optimiser(optimiser: Any) -> Any:
+    """PyTorch's own way drops hooks and a subclass's attributes. A scheduler's wrapper of `step` only counts calls."""
+    if type(optimiser).__getstate__ is not sys.modules["torch.optim"].Optimizer.__getstate__:
+        return None
+    return *optimiser.__reduce_ex__(5)[:2], {name: each for name, each in vars(optimiser).items() if name != "step"}
 
 
 def _name_of(group: Any) -> str:
