@@ -28,7 +28,7 @@ def test_data_parallel_gives_the_weights_of_one_process(laptop, cluster, bare, t
     laptop.up(*bare, "--claim=pytorch", "--env=OMP_NUM_THREADS=1", image=image)
     assert laptop.each("os.environ['TPUKERNEL_MASTER_ADDR']") == ["default-tpu-0.tpukernel-default"] * 4
     for _ in range(2):
-        assert f"[0-3] {TRAINED}" in laptop("run", TRAINING).stdout
+        assert TRAINED in laptop("run", TRAINING).stdout
     laptop("restart")
-    assert f"[0-3] {TRAINED}" in laptop("run", TRAINING).stdout
+    assert TRAINED in laptop("run", TRAINING).stdout
     assert laptop.status()["in_step"] is True

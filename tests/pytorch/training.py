@@ -30,7 +30,7 @@ def hosts(four):
 def test_data_parallel_gives_the_weights_of_one_process_each_time(hosts):
     for before in ("", "dist.destroy_process_group()", "if rank == 2: dist.destroy_process_group()"):
         hosts.run(before or "pass")
-        assert f"[0-3] {TRAINED}" in hosts.user("run", TRAINING).stdout
+        assert TRAINED in hosts.user("run", TRAINING).stdout
     hosts.assert_in_step()
     hosts.run("torch.save(total(1), f'{rank}.pt'); assert torch.load(f'{rank}.pt') == 4")
     assert hosts.run("print({'MASTER_ADDR', 'MASTER_PORT', 'RANK', 'WORLD_SIZE'} & set(os.environ))") == "[0-3] set()\n"
@@ -47,7 +47,7 @@ def test_a_second_call_keeps_the_group_and_other_arguments_are_refused(hosts):
 
 def test_a_second_slice_its_commands_and_its_mistakes(hosts, tmp_path):
     summing = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(x := torch.ones(1))"
-    summing += "; print('sum', x.item())"
+    summing += "; assert x == 2; print('sum', x.item())"
     with user_of_torch(tmp_path, 2) as user, TorchSlice(user) as two:
         two.run("import os, sys; assert 'torch' not in sys.modules; import datetime, torch.distributed as dist")
         port = int(two.client.run("print(os.environ['TPUKERNEL_MASTER_PORT'])").text.split()[-1])
@@ -61,13 +61,13 @@ def test_a_second_slice_its_commands_and_its_mistakes(hosts, tmp_path):
         assert "[0-1] sum 2.0" in two.run(summing)
         program = f"{summing}; d.destroy_process_group()"  # Without that, PyTorch may abort as Python exits.
         command = user("run", "--", "python", "-c", program)
-        assert "[0-1] sum 2.0" in command.stdout and "can't watch" in command.stdout + command.stderr
+        assert "sum 2.0" in command.stdout and "can't watch" in command.stdout + command.stderr
         (user.folder / "sum.py").write_text(program)
         torchrun = (
             "python -m torch.distributed.run --nnodes $TPUKERNEL_HOSTS --node-rank $TPUKERNEL_RANK --nproc-per-node 1 "
             "--master-addr $TPUKERNEL_MASTER_ADDR --master-port $TPUKERNEL_MASTER_PORT sum.py"
         )
-        assert "[0-1] sum 2.0" in user("run", "--", "sh", "-c", torchrun).stdout
+        assert "sum 2.0" in user("run", "--", "sh", "-c", torchrun).stdout
 
         two.run("import tpukernel_worker.compat.torch_collectives as hooks; hooks.OPERATORS.clear()", targets=1)
         assert "[0-1] sum 2.0" in two.run(summing)

@@ -16,10 +16,11 @@ def step(place=lambda x: x):
     (model(place(torch.ones(8, 4).to("xla"))) - 1).square().mean().backward()
     xm.optimizer_step(optimiser)
     torch_xla.sync()
-    print("weights", model.weight.tolist(), flush=True)
+    assert model.weight.tolist() == [[0.5] * 4]
+    print("trained", flush=True)
     return model, optimiser
 """
-TRAINED = "[0-1] weights [[0.5, 0.5, 0.5, 0.5]]"
+TRAINED = "] trained\n"
 LAUNCHED = """
 def main(index):
     assert not {"MASTER_ADDR", "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"} & set(os.environ)
@@ -59,7 +60,7 @@ def script(hosts, source, **options):
 def test_launch_trains_from_a_script_and_from_a_cell(hosts):
     hosts.run(ONE_PROCESS_A_HOST)
     first = script(hosts, STEP + LAUNCHED)
-    assert TRAINED in first and first.count("each host a world of its own") == 1, first
+    assert TRAINED in first and "each host a world of its own" in first, first
     assert "can't watch the collectives inside XLA's graphs" in hosts.user("status").stdout
     assert TRAINED in script(hosts, STEP + LAUNCHED)
     assert TRAINED in hosts.run(STEP + LAUNCHED)

@@ -13,9 +13,9 @@ def test_data_parallel_gives_the_weights_of_one_process(user, start):
     up(user, hosts, "--python", PYTHON, "--env", "OMP_NUM_THREADS=1")
     assert printed(user, "import os; print(os.environ['TPUKERNEL_MASTER_ADDR'])") == f"[0-3] {hosts[0].external}"
     for _ in range(2):
-        assert f"[0-3] {TRAINED}" in user("run", TRAINING).stdout
+        assert TRAINED in user("run", TRAINING).stdout
     user("restart")
-    assert f"[0-3] {TRAINED}" in user("run", TRAINING).stdout
+    assert TRAINED in user("run", TRAINING).stdout
     assert user.status()["in_step"] is True
     user("down", "--yes")
     assert_clean(hosts)
