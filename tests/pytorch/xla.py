@@ -97,6 +97,14 @@ metrics.clear_all()
 """)
     for code in ("lazy?", "wrapped?"):
         assert "tensor on xla:0>" in hosts.run(code)
+    hosts.run("""
+from tpukernel_worker.shell import editor
+for kind, code in [("complete", "lazy['sum'].res"), ("inspect", "lazy")]:
+    request = {"msg_type": f"{kind}_request", "content": {"code": code, "cursor_pos": len(code)}}
+    answer, _ = editor.run(get_ipython(), request, ())
+    assert answer.get("matches") or answer["found"], answer
+del editor
+""")
     hosts.fail("def fail(x): raise ValueError(x)\nfail(lazy)")
     hosts.client.check("rows", "tiles", "wrapped")
     assert "min 0, max 14, mean 7" in str(hosts.client.show("tiles"))
