@@ -68,6 +68,8 @@ pub struct Launch {
     pub jax_coordinator: Option<String>,
     /// Where it offers pushes to other hosts, if a firewall lets only some ports through.
     pub relay_port: Option<u16>,
+    /// Where PyTorch's hosts meet.
+    pub master: Option<std::net::SocketAddr>,
 }
 
 /// Where the worker runs.

@@ -85,6 +85,10 @@ fn carry_out(
         Request::Keep { yes } => {
             parts.care.check_not_parked()?;
             parts.hosts.check_restartable()?;
+            if parts.cells.running().any(|cell| cell.submission.chore && cell.inside.is_none()) {
+                return Err(Error::new("nothing was restarted: the hosts are busy with an autosave")
+                    .hint("try again in a moment"));
+            }
             keeping::check_ready(&parts.hosts, step.now)?;
             let (after, absent) = (parts.cells.index().last_shown().unwrap_or(0), keeping::absent(&parts.hosts));
             let awaited = parts.hosts.ranks().without(&absent).iter().collect();

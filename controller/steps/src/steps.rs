@@ -131,8 +131,8 @@ impl Steps {
 
     /// Says whether the cell's hosts are to stop together. If not, or if they were already, they must get SIGINT.
     pub fn interrupt(&mut self, cell: &CellView, now: Instant) -> bool {
-        let has_launches =
-            self.hosts.among(&cell.pending).any(|(_, state)| state.is_watching && state.process.is_some());
+        let has_begun = |state: &StepState| state.process.is_some() || !state.meshes.is_empty();
+        let has_launches = self.hosts.among(&cell.pending).any(|(_, state)| state.is_watching && has_begun(state));
         let may_have_launches = has_launches || !self.has_heard_from(&cell.pending);
         let watch = self.watches.entry(cell.id).or_default();
         if std::mem::replace(&mut watch.was_interrupted, true) {
@@ -198,7 +198,8 @@ impl Steps {
             self.settle(cell, is_known, now);
             self.meet(cell, cells, &hosts, &groups, now);
         }
-        for group in shared.iter().filter(|group| !(awaits_hosts && group.lacks_members())) {
+        for group in shared.iter().filter(|group| !(awaits_hosts && group.lacks_members() || began_apart(group, cells)))
+        {
             self.comparisons.entry(group.key.clone()).or_default().release_writes(group, &mut self.actions);
         }
         self.release_strays(&hosts);
@@ -411,6 +412,17 @@ impl Steps {
              the hosts out of step."
         ))
     }
+}
+
+/// Whether hosts that run one cell began it at different counts. Those behind then agree with the others' earlier
+/// launches, which says nothing for what they are about to write.
+fn began_apart(group: &Group, cells: &[CellView]) -> bool {
+    let mut innermost = cells.iter().filter(|cell| cells.iter().all(|inner| inner.inside != Some(cell.id)));
+    let are_apart = |cell: &CellView| {
+        let starts: BTreeSet<u64> = group.among(&cell.pending).map(|member| member.count_before(cell.id)).collect();
+        starts.len() > 1
+    };
+    !group.members.iter().any(|member| member.tally.is_background) && innermost.any(are_apart)
 }
 
 /// As the hosts that are in the cell have it.

@@ -104,6 +104,37 @@ fn another_sixth_on_rank_3(rank: Rank) -> Vec<&'static str> {
 }
 
 #[test]
+fn a_process_group_goes_by_ranks_whatever_jax_calls_its_hosts() {
+    for process in [|_| None, |rank| Some(3 - rank)] as [fn(Rank) -> Option<u32>; 2] {
+        let mut slice = Slice::new(4, |rank| vec!["all_reduce"; [0, 0, 5, 6][rank as usize]]);
+        for rank in 0..4 {
+            let mut state = StepState { process: process(rank), ..slice.state(rank) };
+            state.meshes.retain(|_| rank >= 2);
+            for tally in &mut state.meshes {
+                (tally.processes, tally.is_of_ranks) = ([2, 3].into_iter().collect(), true);
+            }
+            slice.report(rank, state);
+        }
+        slice.assert_fault("rank 2 launched all_reduce (In[7], line 2) 5 times, rank 3 6 times.");
+    }
+}
+
+#[test]
+fn a_host_that_began_behind_writes_only_once_the_others_have_left_the_cell() {
+    let mut slice = Slice::new(2, |_| vec!["mean"]);
+    slice.cell.pending = Ranks::all(2);
+    for (rank, in_cell, awaited) in [(0, 0, None), (1, 1, Some(1))] {
+        let mut state = StepState { is_final: false, ..slice.state(rank) };
+        (state.meshes[0].in_cell, state.meshes[0].awaited) = (in_cell, awaited);
+        slice.report(rank, state);
+    }
+    let releases = |action: &Action| matches!(action, Action::Send(_, StepOrder::Agreed { .. }));
+    assert!(!slice.advance().iter().any(releases));
+    slice.cell.pending = Ranks::one(1);
+    assert!(slice.advance().iter().any(releases));
+}
+
+#[test]
 fn an_extra_launch_is_named_with_its_line_and_ranks() {
     for (hosts, others) in [(4, "0-2"), (64, "0-2,4-63")] {
         let opening = format!("rank 3 launched mean (In[7], line 2) 6 times, ranks {others} 5 times.\nLaunch 6 is");
@@ -172,6 +203,7 @@ fn senseless_state(dice: &mut Rng) -> Box<StepState> {
     let tally = |dice: &mut Rng| Tally {
         mesh: dice.u32(..2),
         processes: Ranks::all([0, 1, 3, Ranks::LIMIT][dice.usize(..4)]),
+        is_of_ranks: dice.bool(),
         count: number(dice),
         hash: dice.u64(..2),
         in_cell: number(dice),
