@@ -118,9 +118,7 @@ def monarch(user, hosts):
         here = str(Path(__file__).parent)
         notebook.patiently(
             f"import os, sys; sys.path.append({here!r}); os.environ['PYTHONPATH'] = {here!r}\n"
-            "import monarch.actor; from monarch_shell import Shell, px\n"
-            "monarch.configure(message_delivery_timeout='10m', host_spawn_ready_timeout='10m', "
-            "mesh_proc_spawn_max_idle='10m', actor_spawn_max_idle='10m')"
+            "import monarch.actor; from monarch_shell import Shell, be_patient, px; be_patient()"
         )
         kernel = notebook.value("os.getpid()")
         try:

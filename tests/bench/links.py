@@ -36,8 +36,8 @@ monarch.actor.run_worker_loop_forever(ca="trust_all_connections", address=sys.ar
 MONARCH_CLIENT = f"""
 import sys, time, monarch.actor, numpy
 monarch.actor.enable_transport(sys.argv[1])
-monarch.configure(message_delivery_timeout="10m", host_spawn_ready_timeout="5m", mesh_attach_config_timeout="5m")
-from monarch_shell import Shell, px
+from monarch_shell import Shell, be_patient, px
+be_patient()
 hosts = monarch.actor.attach_to_workers(ca="trust_all_connections", workers=sys.argv[2:])
 shells = hosts.spawn_procs().spawn("shells", Shell)
 px(shells, "import numpy")

@@ -4,7 +4,17 @@ import contextlib
 import io
 import sys
 
+import monarch
 from monarch.actor import Actor, endpoint
+
+TIMEOUTS = """message_delivery_timeout host_spawn_ready_timeout mesh_attach_config_timeout mesh_proc_spawn_max_idle
+actor_spawn_max_idle get_actor_state_max_idle get_proc_state_max_idle supervision_watchdog_timeout
+mesh_orphan_timeout"""
+
+
+def be_patient():
+    """With its own timeouts, it gives hosts up while a slow machine starts them, or a push fills a slow link."""
+    monarch.configure(**dict.fromkeys(TIMEOUTS.split(), "10m"))
 
 
 class Shell(Actor):

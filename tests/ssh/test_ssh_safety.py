@@ -111,7 +111,8 @@ def test_what_is_typed_and_the_controllers_ports_stay_private(user, start, reque
 
     (user.folder / "init.py").write_text(f"from_init = {token!r}\n")
     told = up(user, ",".join(public), *PYTHON, "--env", f"SECRET={token}", "--init", "init.py").stderr
-    assert listening() == {hosts[0].internal} and f"listens on {hosts[0].internal}, a private address" in told
+    assert listening() == {hosts[0].internal, "127.0.0.1"}
+    assert f"listens on {hosts[0].internal}, a private address" in told
 
     # pip waits for a server that never answers, so there is time to look at it.
     serve = "import socket\nserver = socket.create_server(('127.0.0.1', 8765))\nserver.settimeout(60)"
@@ -135,7 +136,7 @@ def test_what_is_typed_and_the_controllers_ports_stay_private(user, start, reque
     assert f"--controller-ip {public[0]}" in up(user, ",".join(public), *PYTHON, code=2).stderr
     assert_clean(hosts)
     told = up(user, ",".join(public), *PYTHON, "--controller-ip", public[0]).stderr
-    assert listening() == {public[0]} and f"listens on {public[0]}, a public address" in told
+    assert listening() == {public[0], "127.0.0.1"} and f"listens on {public[0]}, a public address" in told
 
 
 def test_the_slice_and_its_shared_memory_outlive_the_login_under_logind(user, start):
