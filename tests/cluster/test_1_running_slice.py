@@ -257,8 +257,9 @@ def test_preflight_passes_at_8896_and_leaves_nothing_behind(tpu):
     assert found.pop("mtu") == ["ok", "0-3", "8896"]
     assert found.pop("path_mtu") == ["ok", "0-3", "8896, on 12 paths"]
     assert found.pop("chips")[:2] == ["warning", "0-3"]
-    assert list(found) == ["relay", "dns", "volume", "python", "jax"]
-    assert [rest[:2] for rest in found.values()] == [["ok", "0-3"]] * 5
+    assert found.pop("relay")[:2] == ["ok", "1-3"]
+    assert list(found) == ["dns", "volume", "python", "jax"]
+    assert [rest[:2] for rest in found.values()] == [["ok", "0-3"]] * 4
     left = "[name for name in os.listdir() if 'preflight' in name]"
     left += " + [line for line in os.popen('ps') if 'respond' in line]"
     eventually(lambda: tpu.each(left) == [[]] * 4, "the probes' files and processes to go", 60)

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -119,22 +120,33 @@ def _pip(*arguments: str) -> None:
         raise OSError((done.stderr.strip().splitlines() or ["pip failed"])[-1])
 
 
-def bring_back(path: str) -> None:
-    """Before the worker imports anything that may change."""
+@contextlib.contextmanager
+def _warning_of_failure() -> Iterator[None]:
     try:
+        yield
+    except (OSError, ValueError, KeyError) as cause:
+        lasting.warnings.append(f"this host lacks packages that `%pip` had installed, so install them again: {cause}")
+
+
+def _repeat(step: dict[str, Any], present: dict[str, tuple[str, str]]) -> None:
+    due = {name: line for name, line in step["packages"].items() if present.get(name, [None])[0] != line}
+    if unwanted := [name for name, line in due.items() if line is None]:
+        _pip("uninstall", "--yes", *unwanted)
+    if lines := [line for line in due.values() if line]:
+        # An index's address may hold a token, and anyone can read a command line.
+        with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+            print(*step["sources"], *lines, sep="\n", file=file, flush=True)
+            _pip("install", "--no-deps", "--requirement", file.name)
+
+
+def bring_back(path: str) -> None:
+    """Before the worker imports anything that may change. A step that fails holds no other back."""
+    with _warning_of_failure():
         record = _read(path)
         if record["lock"] and os.path.exists(record["lock"]):
             return
         present = look()
         for step in record["steps"]:
-            due = {name: line for name, line in step["packages"].items() if present.get(name, [None])[0] != line}
-            if unwanted := [name for name, line in due.items() if line is None]:
-                _pip("uninstall", "--yes", *unwanted)
-            if lines := [line for line in due.values() if line]:
-                # An index's address may hold a token, and anyone can read a command line.
-                with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
-                    print(*step["sources"], *lines, sep="\n", file=file, flush=True)
-                    _pip("install", "--no-deps", "--requirement", file.name)
+            with _warning_of_failure():
+                _repeat(step, present)
         importlib.invalidate_caches()
-    except (OSError, ValueError, KeyError) as cause:
-        lasting.warnings.append(f"this host lacks packages that `%pip` had installed, so install them again: {cause}")
