@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -26,6 +25,7 @@ HOSTS, MEGABITS = 5, 80
 DATA = random.Random(0).randbytes(16_000_000)
 CHECK = f"assert __import__('hashlib').sha256(data).hexdigest() == {hashlib.sha256(DATA).hexdigest()!r}"
 ALL_PROTOCOLS = socket.htons(3)
+SO_RCVBUFFORCE = 33
 
 
 class Bench:
@@ -65,26 +65,19 @@ def bench(tmp_path):
 
 
 def test_the_controller_sends_one_copy_and_each_host_gets_one_and_nothing_is_readable_on_the_way(bench):
-    packets, done = [], threading.Event()
+    packets = []
     with bench.network.inside(SWITCH), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, ALL_PROTOCOLS) as tap:
-        tap.settimeout(0.05)
-
-        def listen():
-            while not done.is_set():
-                with contextlib.suppress(TimeoutError):
-                    packets.append(tap.recv(1 << 17))
-
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(listen)
-            try:
-                bench.hosts.push({"data": DATA, "words": b"a secret of the data " * 20_000})
-                assert "A SECRET" in bench.hosts.run(f"{CHECK}\nprint('a secret of the code'.upper())").text
-                assert bench.hosts.pull("words", targets=2).startswith(b"a secret")
-            finally:
-                done.set()
+        # It holds all that passes, so none is missed.
+        tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 500 << 20)
+        bench.hosts.push({"data": DATA, "words": b"a secret of the data " * 20_000})
+        assert "A SECRET" in bench.hosts.run(f"{CHECK}\nprint('a secret of the code'.upper())").text
+        assert bench.hosts.pull("words", targets=2).startswith(b"a secret")
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                packets.append(tap.recv(1 << 17, socket.MSG_DONTWAIT))
     assert 1 < bench.copies(CONTROLLER)[1] < 1.25 and all(1 < bench.copies(rank)[0] < 1.25 for rank in range(HOSTS))
     seen = b"".join(packets)
-    assert len(seen) > len(DATA) and b"tpukern1" in seen
+    assert len(seen) > HOSTS * len(DATA) and b"tpukern1" in seen
     assert not [text for text in (b"a secret", b"A SECRET", b"<IDS|MSG>", b"msg_type") if text in seen]
 
 
