@@ -55,9 +55,10 @@ def measure(user):
         small, (figures["save"], figures["memory"]) = save(BYTES // 10, 100)[0], save(BYTES, 100)
         figures["growth"] = figures["save"] / small, many / few
         figures["plain"] = timed(hosts.run, PLAIN, quiet=True)
+        figures["keep"] = timed(hosts.restart, keep=True)
         hosts.run(STEP, quiet=True)
         figures["first compile"] = hosts.pull("compiled", targets=0)[0]
-        figures["keep"] = timed(hosts.restart, keep=True)
+        hosts.restart(keep=True)
         hosts.run(STEP + "assert compiled[1], 'the step was compiled again'", quiet=True)
         figures["second compile"] = hosts.pull("compiled", targets=0)[0]
         hosts.run("import orbax.checkpoint", quiet=True)
