@@ -48,9 +48,11 @@ SAMPLE = {
     "lbview": [f"TestLoadBalancedView::test_{name}" for name in ("map", "after", "follow", "impossible_dependency")],
 }
 
-# These race a stopwatch: they sleep for a fixed time and expect a state, or allow a step a second or two. On a busy
-# machine they fail on any cluster, so they run again, alone. Any other failure counts at once.
-VIEW_RACES = "abort abort_all get_result execute_raises remoteerror_render_exception compositeerror_render_exception"
+# These race a stopwatch: they sleep for a fixed time and expect a state, or allow a step little more than it takes. On
+# a busy machine they fail on any cluster, so they run again, alone. Any other failure counts at once.
+VIEW_RACES = (
+    "abort abort_all get_result execute_raises remoteerror_render_exception compositeerror_render_exception magic_pylab"
+)
 RACES = {
     "asyncresult": "get_before_done getattr getitem single_result abort wall_time_single wall_time_multi "
     "serial_time_single serial_time_multi elapsed_single elapsed_multi hubresult_timestamps await_data wait_for_send "
