@@ -14,8 +14,8 @@ from ..transfer.tensors import holds_bits
 from . import format
 from .storage import Folder
 
-# Between pieces an interrupt is heard.
-PIECE = 4 << 20
+# Between pieces an interrupt is heard. One stays in the processor's cache from its checksum to its copy.
+PIECE = 256 << 10
 USER_DEFINED = 2
 
 

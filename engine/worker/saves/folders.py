@@ -22,8 +22,8 @@ def rank() -> int:
 
 
 def kept() -> OnDisk:
-    """Of `%pxrestart --keep`."""
-    return OnDisk(scratch() / "kept")
+    """Of `%pxrestart --keep`. It goes with the engine."""
+    return OnDisk(scratch() / "kept", lasts=False)
 
 
 def resolve(typed: str | None) -> Folder:

@@ -44,17 +44,23 @@ def _private(path: str, flags: int) -> int:
 
 
 class OnDisk:
-    def __init__(self, path: Path) -> None:
-        self.path, self.name = path, path.name
+    """Unless it `lasts` beyond a crash of the host, nothing waits for the disk."""
+
+    def __init__(self, path: Path, *, lasts: bool = True) -> None:
+        self.path, self.name, self._lasts = path, path.name, lasts
 
     def __str__(self) -> str:
         return str(self.path)
 
     def __truediv__(self, name: str) -> OnDisk:
-        return OnDisk(self.path / name)
+        return OnDisk(self.path / name, lasts=self._lasts)
 
     def create(self) -> None:
         os.makedirs(self.path, 0o700, exist_ok=True)
+
+    def _sync(self, descriptor: int) -> None:
+        if self._lasts:
+            os.fsync(descriptor)
 
     @contextlib.contextmanager
     def new_file(self, name: str) -> Iterator[Any]:
@@ -63,13 +69,13 @@ class OnDisk:
             with open(partial, "wb", opener=_private) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                self._sync(file.fileno())
             partial.replace(self.path / name)
         finally:
             partial.unlink(missing_ok=True)
         folder = os.open(self.path, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Some network file systems sync only files.
-            os.fsync(folder)
+            self._sync(folder)
         os.close(folder)
 
     def open(self, name: str) -> Any:
