@@ -1,4 +1,4 @@
-//! Lists the worker's Python files for `src/sources.rs`. Bytecode and editors' leftovers stay out of the binary.
+//! Joins the worker's Python files for `src/sources.rs`. Bytecode and editors' leftovers stay out of the binary.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -21,10 +21,9 @@ fn python_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=worker");
-    let mut list = String::new();
+    let mut joined = String::new();
     for file in python_files(Path::new("worker"))? {
-        let name = file.strip_prefix("worker")?;
-        list += &format!("({name:?}, include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/worker/\", {name:?}))),\n");
+        joined += &format!("{}\0{}\0", file.strip_prefix("worker")?.display(), fs::read_to_string(&file)?);
     }
-    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("sources.rs"), format!("&[{list}]"))?)
+    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("sources"), joined)?)
 }

@@ -28,6 +28,12 @@ use tpukernel_base::Result;
 /// kernel ends the worker when the thread that started it ends.
 pub async fn run(config: Config) -> Result<()> {
     tpukernel_base::process::raise_file_limit();
+    // Parsing the command line took more memory than an idle engine needs.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only gives free pages back.
+    unsafe {
+        libc::malloc_trim(0)
+    };
     let mut host = host::Host::new(&config)?;
     let result = link::keep_connected(&config, &mut host).await;
     host.kill_worker().await;

@@ -1,14 +1,13 @@
 //! The worker's Python, embedded so that a host need not have it.
 
-use std::collections::BTreeMap;
-
-/// The worker's first code. It imports the rest from [`by_path`].
+/// The worker's first code. It imports the rest from [`ALL`].
 pub const BOOT: &str = include_str!("../worker/boot.py");
 
-/// `build.rs` lists them.
-const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
+/// Each module's path in `worker/`, such as `shell/__init__.py`, and its source, both ended by a NUL. A worker gets
+/// this as it is, since encoding and parsing it would cost each start time and memory.
+pub static ALL: &str = include_str!(concat!(env!("OUT_DIR"), "/sources"));
 
-/// Each module's source, by its path in `worker/`, such as `shell/__init__.py`.
-pub fn by_path() -> BTreeMap<&'static str, &'static str> {
-    SOURCES.iter().copied().collect()
+pub fn find(path: &str) -> Option<&'static str> {
+    let mut parts = ALL.split('\0');
+    std::iter::from_fn(|| parts.next().zip(parts.next())).find_map(|(name, source)| (name == path).then_some(source))
 }

@@ -14,16 +14,31 @@ from types import CodeType, ModuleType
 PACKAGE = "tpukernel_worker"
 
 
-def read(size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        data += os.read(0, size - len(data)) or sys.exit("the engine has gone")
+def read(size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.readv(0, [rest]) or sys.exit("the engine has gone") :]
     return data
 
 
-def compiled(path: str, source: str) -> CodeType:
+def read_frame() -> bytearray:
+    return read(struct.unpack("<BQQ", read(17))[2])
+
+
+def by_path(joined: bytearray) -> "dict[str, memoryview]":
+    """Takes `ALL` of `src/sources.rs` apart."""
+    sources, whole, start = {}, memoryview(joined), 0
+    while start < len(joined):
+        middle = joined.index(0, start)
+        end = joined.index(0, middle + 1)
+        sources[joined[start:middle].decode()], start = whole[middle + 1 : end], end + 1
+    return sources
+
+
+def compiled(path: str, source: bytes) -> CodeType:
     """Compiling would be a tenth of a worker's start, so the bytecode is kept in IPython's folder if that allows it."""
-    origin = f"{sys.flags.optimize}{path}{source}".encode()
+    origin = f"{sys.flags.optimize}{path}".encode() + source
     folder = os.path.join(os.path.expanduser(os.environ.get("IPYTHONDIR", "~/.ipython")), "tpukernel")
     file = os.path.join(folder, f"{path[:-3].replace('/', '.')}.{sys.implementation.cache_tag}")
     with suppress(OSError), open(file, "rb") as cache:
@@ -42,7 +57,7 @@ def compiled(path: str, source: str) -> CodeType:
 
 
 class Importer:
-    def __init__(self, sources: "dict[str, str]") -> None:
+    def __init__(self, sources: "dict[str, memoryview]") -> None:
         self.sources = sources  # By path, such as `shell/__init__.py`.
 
     def _path(self, name: str) -> "str | None":
@@ -61,18 +76,19 @@ class Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         path = module.__spec__.loader_state  # type: ignore[union-attr]
-        exec(compiled(path, self.sources[path]), module.__dict__)
+        exec(compiled(path, bytes(self.sources[path])), module.__dict__)
 
     def get_source(self, name: str) -> "str | None":
-        return self.sources.get(self._path(name) or "")
+        path = self._path(name)
+        return None if path is None else str(self.sources[path], "utf-8")
 
 
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 - this is the check for that
         sys.exit(f"tpukernel needs Python 3.10 or later, and {sys.executable} is {sys.version.split()[0]}")
     gc.disable()  # Until the worker is ready.
-    start = json.loads(read(struct.unpack("<BQQ", read(17))[2]))
-    sys.meta_path.append(Importer(start.pop("sources")))
+    sys.meta_path.append(Importer(by_path(read_frame())))
+    start = json.loads(read_frame())
     sys.argv[:] = [""]
     __import__(f"{PACKAGE}.main").main.main(**start)
 

@@ -148,7 +148,7 @@ impl Sources {
         if let Some(kept) = self.kept_file(frame) {
             return line(&std::fs::read_to_string(kept).ok()?);
         }
-        match self.source(frame).or_else(|| sources::by_path().get(frame.worker_path()?).copied()) {
+        match self.source(frame).or_else(|| sources::find(frame.worker_path()?)) {
             Some(text) => line(text),
             // Reading a pipe or a device could hold the engine for ever.
             None if Path::new(frame.file).is_file() => line(&std::fs::read_to_string(frame.file).ok()?),

@@ -106,8 +106,8 @@ impl Worker {
         let pipes = vec![Pipe::new(output.into(), Stream::Stderr)?];
         let mut child = command.spawn()?;
         let pid = child.id().ok_or_else(|| io::Error::other("it has no process id"))?;
-        let start = json!({"sources": sources::by_path(), "stack_signal": STACK_SIGNAL, "uuid": uuid, "preload": launch.preload});
-        channel.send(0, to_json(&start), Buffers::default());
+        let start = json!({"stack_signal": STACK_SIGNAL, "uuid": uuid, "preload": launch.preload});
+        channel.send(0, to_json(&start), Buffers::Inline(vec![Bytes::from_static(sources::ALL.as_bytes())]));
         Ok(Self {
             pid,
             uuid: uuid.into(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +27,10 @@ class Compiler(CachingCompiler):
     def ast_parse(self, source: str, *args: Any, **kwargs: Any) -> Any:
         self._parsed = source
         return super().ast_parse(source, *args, **kwargs)
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        """IPython's takes SHA-1, for which it loads OpenSSL."""
+        return f"<ipython-input-{number}-{zlib.crc32(transformed_code.encode()):08x}>"
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> Any:
         name = super().cache(transformed_code, number, raw_code)
