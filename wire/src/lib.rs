@@ -1,7 +1,6 @@
 //! Messages, signing, encryption, connection files and transport.
 
 pub mod connection;
-pub mod dial;
 pub mod link;
 mod message;
 pub mod noise;

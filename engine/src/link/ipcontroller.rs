@@ -9,8 +9,8 @@ use futures::stream::FuturesUnordered;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 use tpukernel_base::{Error, Rank, Result};
-use tpukernel_wire::dial::{Dealer, Publisher, Subscriber};
 use tpukernel_wire::protocol::{Channel, Life, Up};
+use tpukernel_wire::zmtp::Plain;
 use tpukernel_wire::{ConnectionFile, Frames, Replays, Throttle, WireError};
 
 use super::join::Joined;
@@ -30,19 +30,19 @@ const CHANNELS: [(Channel, &str); 4] =
     [(Channel::Mux, "mux"), (Channel::Task, "task"), (Channel::Broadcast, "broadcast"), (Channel::Control, "control")];
 
 struct Sockets {
-    requests: Vec<(Channel, Dealer)>,
-    iopub: Publisher,
-    pong: Dealer,
+    requests: Vec<(Channel, Plain)>,
+    iopub: Plain,
+    pong: Plain,
 }
 
 impl Sockets {
     async fn dial(file: &ConnectionFile, id: Rank, uuid: &str) -> Result<Self> {
         let mut requests = Vec::new();
         for (channel, name) in CHANNELS {
-            requests.push((channel, Dealer::connect(&file.host, file.port(name, id)?, Some(uuid)).await?));
+            requests.push((channel, Plain::dealer(&file.host, file.port(name, id)?, uuid).await?));
         }
-        let iopub = Publisher::connect(&file.host, file.port("iopub", id)?).await?;
-        Ok(Self { requests, iopub, pong: Dealer::connect(&file.host, file.port("hb_pong", id)?, Some(uuid)).await? })
+        let iopub = Plain::publisher(&file.host, file.port("iopub", id)?).await?;
+        Ok(Self { requests, iopub, pong: Plain::dealer(&file.host, file.port("hb_pong", id)?, uuid).await? })
     }
 
     fn send(&self, channel: Channel, frames: Frames) {
@@ -53,8 +53,8 @@ impl Sockets {
     }
 }
 
-async fn next_request(requests: &mut [(Channel, Dealer)]) -> Option<(Channel, Frames)> {
-    let reads = requests.iter_mut().map(async |(channel, dealer)| Some((*channel, dealer.recv().await?)));
+async fn next_request(requests: &mut [(Channel, Plain)]) -> Option<(Channel, Frames)> {
+    let reads = requests.iter_mut().map(async |(channel, dealer)| Some((*channel, dealer.receive().await?)));
     reads.collect::<FuturesUnordered<_>>().next().await?
 }
 
@@ -105,11 +105,11 @@ impl IpController {
             }
             // The first answer to a ping makes the controller announce this engine.
             if pings.is_none() && host.supervisor().worker().life == Life::Ready {
-                pings = Some(Subscriber::connect(&file.host, file.port("hb_ping", id)?).await?);
+                pings = Some(Plain::subscriber(&file.host, file.port("hb_ping", id)?).await?);
             }
-            let has_room = sockets.iopub.backlog() < SPOOL;
+            let has_room = sockets.iopub.backlog() <= SPOOL;
             tokio::select! {
-                Some(ping) = OptionFuture::from(pings.as_mut().map(Subscriber::recv)) => {
+                Some(ping) = OptionFuture::from(pings.as_mut().map(Plain::receive)) => {
                     sockets.pong.send(ping.ok_or_else(cut)?);
                     give_up = Instant::now() + patience;
                 }
@@ -119,8 +119,9 @@ impl IpController {
                         self.warnings.warn(Instant::now().into_std(), format_args!("dropped a request: {fault}"));
                     }
                 }
-                None = sockets.pong.recv() => return Err(cut()),
-                is_open = sockets.iopub.progress(!has_room) => is_open.then_some(()).ok_or_else(cut)?,
+                () = sockets.iopub.has_room(SPOOL), if !has_room => {}
+                unasked = sockets.pong.receive() => drop(unasked.ok_or_else(cut)?),
+                subscription = sockets.iopub.receive() => drop(subscription.ok_or_else(cut)?),
                 () = sleep_until(give_up), if pings.is_some() => return Err(Error::new("the controller's pings stopped")),
                 () = host.work(has_room) => {}
             }

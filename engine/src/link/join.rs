@@ -8,11 +8,10 @@ use serde::Deserialize;
 use serde_json::json;
 use tpukernel_base::{Context, Error, ErrorKind, Result};
 use tpukernel_wire::connection::is_hopeless;
-use tpukernel_wire::dial::Dealer;
 use tpukernel_wire::protocol::{
     INCOMPATIBLE_VERSION, RANK_TAKEN, Registration, RegistrationReply, SILENCE, check_version,
 };
-use tpukernel_wire::zmtp::Socket;
+use tpukernel_wire::zmtp::{Plain, Socket};
 use tpukernel_wire::{ConnectionFile, Key, Message, Session, WireError};
 
 use crate::config::{Config, Source};
@@ -26,7 +25,7 @@ const PINGS_TO_FREE_AN_ID: u32 = 13;
 pub enum Line {
     Encrypted(Box<Socket>),
     /// To ipyparallel's controller, or to one of ours that is too old.
-    Plain(Dealer),
+    Plain(Box<Plain>),
 }
 
 impl Line {
@@ -40,7 +39,7 @@ impl Line {
     async fn receive(&mut self, key: &Key) -> Option<Result<Message, WireError>> {
         match self {
             Self::Encrypted(socket) => socket.receive().await.transpose(),
-            Self::Plain(dealer) => Some(key.open(dealer.recv().await?)),
+            Self::Plain(dealer) => Some(key.open(dealer.receive().await?)),
         }
     }
 
@@ -129,7 +128,7 @@ async fn attempt(config: &Config, registration: &Registration, earlier: Option<&
     let file = read(config)?;
     let line = match file.is_encrypted {
         true => Line::Encrypted(Box::new(Socket::connect(&file).await?)),
-        false => Line::Plain(Dealer::connect(&file.host, file.registration, None).await?),
+        false => Line::Plain(Box::new(Plain::dealer(&file.host, file.registration, "").await?)),
     };
     let mut joined = Joined { session: Session::new(file.key.clone()), file, line, reply: Default::default() };
     if let Some(earlier) = earlier {

@@ -27,7 +27,10 @@ static PREFIXES: LazyLock<[Vec<u8>; 4]> = LazyLock::new(|| {
 });
 
 fn decode(mode: u8, data: &[u8], read: usize) -> (Vec<Item>, Result<(), WireError>) {
-    let mut decoder = Decoder::new((mode & 4 == 0).then(|| KEY.clone()), mode & 8 != 0);
+    let mut decoder = match mode & 12 {
+        12 => Decoder::unchecked(),
+        _ => Decoder::new((mode & 4 == 0).then(|| KEY.clone()), mode & 8 != 0),
+    };
     let (mut items, mut arrived) = (Vec::new(), 0);
     for mut input in [&PREFIXES[usize::from(mode & 3)][..]].into_iter().chain(data.chunks(read)) {
         arrived += input.len() as u64;

@@ -27,6 +27,7 @@ impl Sealer {
         for record in plain.chunks(LONGEST_SENT) {
             out.extend(((record.len() + TAG) as u16).to_be_bytes());
             let start = out.len();
+            // This only makes room. Unlike `resize`, it is quick in an unoptimised build too.
             out.extend_from_slice(record);
             out.extend([0; TAG]);
             self.keys.write_message(self.nonce, record, &mut out[start..]).map_err(|_| WireError::Tampered)?;

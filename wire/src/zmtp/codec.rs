@@ -90,15 +90,17 @@ enum State {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Standing {
     Stranger,
-    /// It has sent signed output. Anyone who subscribes to ours can do that.
+    /// It has sent signed output, as anyone who subscribes to ours can, or it relays what others send.
     Publisher,
     /// It has sent a request or a reply with this signature.
     Proven(Bytes),
 }
 
 pub struct Decoder {
-    /// With no key, only small raw messages pass.
+    /// With no key, messages are raw.
     key: Option<Key>,
+    /// Of a raw message, its bytes and its frames.
+    raw_limits: (u64, usize),
     takes_output: bool,
     state: State,
     ready: bool,
@@ -111,10 +113,11 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// `takes_output` is for a SUB socket.
+    /// With no key, only small messages pass. `takes_output` is for a SUB socket.
     pub fn new(key: Option<Key>, takes_output: bool) -> Self {
         Self {
             key,
+            raw_limits: (RAW_LIMIT, HEAD_FRAMES),
             takes_output,
             state: State::Greeting,
             ready: false,
@@ -124,6 +127,12 @@ impl Decoder {
             verified: None,
             declared: 0,
         }
+    }
+
+    /// For a connection that we have dialled, whose owner checks the signatures.
+    pub fn unchecked() -> Self {
+        let raw_limits = (MESSAGE_LIMIT, HEAD_FRAMES + BUFFER_COUNT_LIMIT);
+        Self { raw_limits, standing: Standing::Publisher, ..Self::new(None, false) }
     }
 
     pub fn standing(&self) -> &Standing {
@@ -207,13 +216,14 @@ impl Decoder {
             return Err(WireError::Zmtp("a message came before the handshake ended"));
         }
         let limit = match self.standing {
-            _ if self.key.is_none() => RAW_LIMIT,
+            _ if self.key.is_none() => self.raw_limits.0,
             Standing::Stranger => STRANGER_LIMIT,
             Standing::Proven(_) if self.verified.is_some() => MESSAGE_LIMIT,
             _ => JSON_LIMIT,
         };
         let too_many = match &self.verified {
             Some(message) => message.buffers.len() >= BUFFER_COUNT_LIMIT,
+            None if self.key.is_none() => self.frames.len() >= self.raw_limits.1,
             None => self.frames.len() >= HEAD_FRAMES,
         };
         self.declared = self.declared.saturating_add(len);

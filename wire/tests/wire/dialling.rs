@@ -1,9 +1,9 @@
-//! Our side of a connection that it has dialled, against a listener that has the key and misbehaves.
+//! Our side of a connection that it has dialled, against a listener that misbehaves.
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tpukernel_wire::noise::{self, Purpose};
-use tpukernel_wire::zmtp::Socket;
+use tpukernel_wire::zmtp::{Plain, Socket};
 use tpukernel_wire::{ConnectionFile, Message, WireError};
 
 use crate::rig::*;
@@ -32,4 +32,21 @@ async fn a_length_past_the_limit_is_refused_before_its_bytes_come() {
     assert!(received(&encode(&frames, 0)).await.unwrap().is_some());
     assert!(received(&header(0, 1 << 60)).await.is_err());
     assert!(received(&[encode(&frames, MORE), header(0, 9 << 30)].concat()).await.is_err());
+}
+
+#[tokio::test]
+async fn ipyparallels_controller_may_relay_anything_within_the_limits() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let unsigned = vec![bytes::Bytes::from(vec![7; 1 << 20]); 40];
+    let sent = [handshake("ROUTER", b""), encode(&unsigned, 0), header(0, 9 << 30)].concat();
+    let answering = async {
+        let mut stream = listener.accept().await.unwrap().0;
+        stream.write_all(&sent).await.map(|()| stream).unwrap()
+    };
+    let dialling = async {
+        let mut dealer = Plain::dealer("127.0.0.1", listener.local_addr().unwrap().port(), "engine").await.unwrap();
+        (dealer.receive().await, dealer.receive().await)
+    };
+    let ((first, second), _open) = soon(async { tokio::join!(dialling, answering) }).await;
+    assert!(first == Some(unsigned) && second.is_none());
 }
