@@ -34,6 +34,13 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// `12 MiB of 57 MiB, 3 MiB/s, 15s left`
+pub fn transfer(done: u64, total: u64, bytes_a_second: f64) -> String {
+    let left = Duration::try_from_secs_f64(total.saturating_sub(done) as f64 / bytes_a_second);
+    let pace = left.map(|left| format!(", {}/s, {} left", size(bytes_a_second as u64), duration(left)));
+    format!("{} of {}{}", size(done), size(total), pace.unwrap_or_default())
+}
+
 /// Text that stays text in HTML and SVG.
 pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")

@@ -27,7 +27,7 @@ const SPARE_FILES: u64 = 48;
 const MOST_CONNECTIONS: u64 = 1 << 16;
 const BATCH: usize = 256;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const IDENTITY_FORMAT: u32 = 1;
+const IDENTITY_FORMAT: u32 = 2;
 
 pub struct Config {
     pub settings: Settings,
@@ -40,6 +40,8 @@ pub struct Config {
     pub ports: [u16; 14],
     /// With none, the key that it had before, else a new one.
     pub key: Option<String>,
+    /// The key stays out of `state`, which may be on a network's disk.
+    pub has_key_file: bool,
     pub client_file: PathBuf,
     pub engine_file: PathBuf,
     /// The two files stay when the controller stops.
@@ -62,10 +64,16 @@ pub struct Platform {
 }
 
 /// What must stay the same when the controller starts again, so that engines and clients find it.
-#[derive(Serialize, Deserialize)]
 struct Identity {
-    format: u32,
     key: String,
+    ports: [u16; 14],
+}
+
+/// `controller.json`. In format 1 it always has the key.
+#[derive(Serialize, Deserialize)]
+struct StoredIdentity {
+    format: u32,
+    key: Option<String>,
     ports: [u16; 14],
 }
 
@@ -243,12 +251,13 @@ async fn start_and_serve(config: Config, mut platform: Platform) -> Result<()> {
     files::create_private_dir(state)?;
     let identity_file = state.join("controller.json");
     let previous =
-        files::read_versioned::<Identity>(&identity_file, IDENTITY_FORMAT, "remove it, and a new key is made")?;
+        files::read_versioned::<StoredIdentity>(&identity_file, IDENTITY_FORMAT, "remove it, and a new key is made")?;
     let listeners = bind(&config, previous.as_ref().map_or([0; 14], |previous| previous.ports))?;
-    let key = config.key.clone().or(previous.map(|previous| previous.key)).unwrap_or_else(|| random_hex(32));
+    let key = config.key.clone().or(previous.and_then(|previous| previous.key)).unwrap_or_else(|| random_hex(32));
     let ports = std::array::from_fn(|at| listeners[at].1.local_addr().map_or(0, |address| address.port()));
-    let identity = Identity { format: IDENTITY_FORMAT, key, ports };
-    write_if_changed(&identity_file, &format!("{:#}\n", json!(identity)))?;
+    let stored = StoredIdentity { format: IDENTITY_FORMAT, key: (!config.has_key_file).then(|| key.clone()), ports };
+    write_if_changed(&identity_file, &format!("{:#}\n", json!(stored)))?;
+    let identity = Identity { key, ports };
 
     let key = Key::new(&identity.key);
     let (from_disk, mut disk) = mpsc::unbounded_channel();

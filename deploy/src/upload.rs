@@ -6,14 +6,17 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tpukernel_base::{Context, Error, ErrorKind, Result};
+use tokio::time::Instant;
+use tpukernel_base::{Context, Error, ErrorKind, Result, text};
 
 /// How much is written at a time.
 pub const CHUNK: usize = 256 << 10;
 /// How long a receiver may take nothing.
 pub const STALL: Duration = Duration::from_secs(120);
+const SHOW_EVERY: Duration = Duration::from_millis(500);
 
 /// One file of an archive.
 pub enum Member<'a> {
@@ -61,10 +64,12 @@ impl Upload {
         Ok(Self { file, size, sha256: hex::encode(digest.finalize()) })
     }
 
-    /// Writes it all, and calls `on_percent` at each tenth, so that a log gets few lines. If the receiver closes
-    /// early, this ends well: the receiver's own answer says why. Several may run at once.
-    pub async fn send(&self, to: &mut (impl AsyncWrite + Unpin), on_percent: impl Fn(u64)) -> Result<()> {
-        let (mut chunk, mut sent, mut reported) = (vec![0; CHUNK], 0, None);
+    /// Writes all from `offset` on, and calls `show` with how far it is. If the receiver closes early, this ends well:
+    /// the receiver's own answer says why. Several may run at once.
+    pub async fn send(&self, offset: u64, to: &mut (impl AsyncWrite + Unpin), show: impl Fn(&str)) -> Result<()> {
+        let (mut chunk, mut sent, began) = (vec![0; CHUNK], offset, Instant::now());
+        let mut shown = began;
+        show(&text::transfer(sent, self.size, 0.0));
         while sent < self.size {
             let chunk = &mut chunk[..(self.size - sent).min(CHUNK as u64) as usize];
             self.file.read_exact_at(chunk, sent).context("can't read a temporary file")?;
@@ -73,13 +78,23 @@ impl Upload {
                 Ok(Err(_closed)) => break,
                 Err(_) => return Err(Error::of(ErrorKind::Unreachable, "nothing moved for two minutes")),
             }
-            let percent = sent * 10 / self.size * 10;
-            if reported.replace(percent) != Some(percent) {
-                on_percent(percent);
+            if shown.elapsed() >= SHOW_EVERY {
+                shown = Instant::now();
+                show(&text::transfer(sent, self.size, (sent - offset) as f64 / began.elapsed().as_secs_f64()));
             }
         }
         Ok(())
     }
+
+    /// Where to go on, given the count of bytes that the receiver says it has. It is a whole number of chunks.
+    pub fn offset_after(&self, said: &str) -> u64 {
+        said.trim().parse().map_or(0, |has: u64| has.min(self.size) / CHUNK as u64 * CHUNK as u64)
+    }
+}
+
+/// Repeats an attempt that was cut, for a quarter of a minute.
+pub async fn despite_cuts<Attempt: Future<Output = Result<()>>>(attempt: impl FnMut() -> Attempt) -> Result<()> {
+    attempt.retry(ExponentialBuilder::new().with_max_times(4)).when(|error| error.kind == ErrorKind::Unreachable).await
 }
 
 fn append(archive: &mut tar::Builder<impl Write>, name: &str, size: u64, content: impl Read) -> io::Result<()> {
@@ -113,21 +128,37 @@ mod tests {
             let small = Member::Bytes { name: "bin/small", content: b"abc" };
             Upload::archive([small, Member::File { name: &long_name, path: path.clone() }]).unwrap()
         };
-        let (upload, mut received, percents) = (pack(), Vec::new(), RefCell::new(Vec::new()));
-        upload.send(&mut received, |percent| percents.borrow_mut().push(percent)).await.unwrap();
+        let (upload, mut received) = (pack(), Vec::new());
+        upload.send(0, &mut received, |_| {}).await.unwrap();
 
         assert_eq!(upload.sha256, pack().sha256);
         assert_eq!((received.len() as u64, hex::encode(Sha256::digest(&received))), (upload.size, upload.sha256));
-        assert_eq!(percents.into_inner(), [30, 60, 90, 100]);
         tar::Archive::new(&received[..]).unpack(folder.path()).unwrap();
         assert_eq!(std::fs::read(folder.path().join("bin/small")).unwrap(), b"abc");
         assert_eq!(std::fs::read(folder.path().join(long_name)).unwrap(), large);
     }
 
     #[tokio::test(start_paused = true)]
+    async fn the_rest_of_a_cut_upload_shows_its_pace() {
+        let (upload, shown) = (Upload::of_bytes(&vec![7; 8 * CHUNK]).unwrap(), RefCell::new(Vec::new()));
+        let (mut near, mut far) = tokio::io::duplex(CHUNK);
+        let offset = upload.offset_after(&format!(" {}\n", 4 * CHUNK + 9));
+        let slowly = async {
+            for _ in 0..4 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::io::AsyncReadExt::read_exact(&mut far, &mut vec![0; CHUNK]).await.unwrap();
+            }
+        };
+        tokio::join!(upload.send(offset, &mut near, |line| shown.borrow_mut().push(line.to_owned())), slowly)
+            .0
+            .unwrap();
+        assert_eq!(shown.borrow()[..2], ["1 MiB of 2 MiB", "1 MiB of 2 MiB, 512 KiB/s, 1s left"]);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_receiver_that_takes_nothing_is_given_up() {
         let (mut near, _far) = tokio::io::duplex(1);
-        let error = Upload::of_bytes(b"abc").unwrap().send(&mut near, drop).await.unwrap_err();
+        let error = Upload::of_bytes(b"abc").unwrap().send(0, &mut near, |_| {}).await.unwrap_err();
         assert_eq!(error.kind, ErrorKind::Unreachable);
     }
 }

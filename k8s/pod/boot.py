@@ -24,8 +24,10 @@ from staging import Failure, check_python, digest, say, staged
 from volume import COMMON, CONFIG, LOCAL, NOTEBOOKS, PRIVATE
 
 SPEC: dict[str, Any] = json.loads((CONFIG / "slice.json").read_text())
-CLIENT_FILE = PRIVATE / "security" / "ipcontroller-client.json"
-ENGINE_FILE = PRIVATE / "security" / "ipcontroller-engine.json"
+# These hold the key, so they are on each pod's own disk.
+CLIENT_FILE = LOCAL / "security" / "ipcontroller-client.json"
+ENGINE_FILE = LOCAL / "ipcontroller-engine.json"
+STATE = PRIVATE / "state"
 # The folders of the installed packages. The hub writes it when all that these settings need is on the volume.
 INSTALLED = PRIVATE / f"installed-{digest(SPEC)}.json"
 BINARY = LOCAL / "bin" / "tpukernel"
@@ -177,7 +179,7 @@ def become(command: list[str | Path], sites: list[str], more: dict[str, str]) ->
 
 
 def controller(*options: str) -> NoReturn:
-    folders: list[str | Path] = ["--profile-dir", PRIVATE, "--state-dir", PRIVATE / "state"]
+    folders: list[str | Path] = ["--profile-dir", LOCAL, "--state-dir", STATE]
     become([BINARY, "controller", "--plain-on-loopback", *folders, *options], host_sites(), {})
 
 
@@ -205,7 +207,7 @@ def peers(pattern: str) -> dict[str, str]:
     return found
 
 
-def engine(first_host: str) -> NoReturn:
+def engine(first_host: str, connection: str) -> NoReturn:
     more = {"TPUKERNEL_TUNED": SPEC["accelerator"]} if SPEC["tune"] else {}
     lasting = {"TPUKERNEL_SAVES": COMMON / "saves" / SPEC["name"], "TPUKERNEL_LASTING": PRIVATE / "hosts"}
     master = {"TPUKERNEL_MASTER_ADDR": first_host, "TPUKERNEL_MASTER_PORT": MASTER_PORT}
@@ -221,14 +223,15 @@ def engine(first_host: str) -> NoReturn:
     if not glob.glob("/dev/accel[0-9]*") and not glob.glob("/dev/vfio/[0-9]*"):
         more["TPUKERNEL_JAX_COORDINATOR"] = f"{first_host}:{JAX_PORT}"
     sites = host_sites()
-    # Asking for the file before it exists would leave NFS remembering that it doesn't.
-    volume.wait_until(lambda: volume.exists(ENGINE_FILE), "the controller's connection file")
+    # Asking for the hub's name before it exists would leave DNS remembering that it doesn't.
+    volume.wait_until(lambda: volume.exists(STATE / "controller.json"), "the controller to start")
+    volume.write_json(ENGINE_FILE, {**json.loads(connection), "key": (volume.SECRETS / "key").read_text()})
     become([BINARY, "engine", "--file", ENGINE_FILE, "--python", sys.executable], sites, more)
 
 
 def client_file() -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        volume.wait_until(lambda: volume.exists(CLIENT_FILE), "the controller's connection file")
+        volume.wait_until(CLIENT_FILE.exists, "the controller's connection file")
     sys.stdout.write(CLIENT_FILE.read_text())
 
 
@@ -248,7 +251,8 @@ STEPS: dict[str, Any] = {
     "notebook": notebook,
     "copy": copy,
     "engine": engine,
-    "receive": lambda kind, size, sha256: volume.receive(unpacked(kind), sys.stdin.buffer, int(size), sha256),
+    "arrived": lambda kind, sha256: print(volume.arrived(unpacked(kind), sha256)),
+    "receive": lambda kind, sha256, *span: volume.receive(unpacked(kind), sys.stdin.buffer, sha256, *map(int, span)),
     "client-file": client_file,
     "tidy": tidy,
 }

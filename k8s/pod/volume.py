@@ -150,23 +150,47 @@ def read_blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
         yield block
 
 
-def receive(target: Path, stream: BinaryIO, size: int, sha256: str) -> None:
-    """Unpacks the archive that `tpukernel up` sends, if all of it arrives."""
-    blocks, total = read_blocks(stream, size), hashlib.sha256()
+def upload_file(target: Path, sha256: str) -> Path:
+    """What has arrived of an archive. Its folder is named so that `staged` removes it once it is abandoned."""
+    return target.parent / f".partial-{sha256}" / "archive"
+
+
+def arrived(target: Path, sha256: str) -> int:
+    file = upload_file(target, sha256)
+    return file.stat().st_size if file.exists() else 0
+
+
+def unpack(file: Path, sha256: str, target: Path) -> None:
+    if not sha256.startswith(file_id(file)):
+        raise Failure("it was damaged on its way", "running `up` again sends it anew")
+    with staged(target) as folder, tarfile.open(file) as archive:
+        # Where Python has filters, it warns without one.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+
+
+def receive(target: Path, stream: BinaryIO, sha256: str, offset: int, size: int) -> None:
+    """Takes the archive that `tpukernel up` sends from `offset` on, and unpacks it if all of it is there.
+
+    All its writers put the same bytes in the same places, so another slice's, or one that a cut has left, does no harm.
+    """
+    blocks, file, is_cut = read_blocks(stream, size - offset), upload_file(target, sha256), False
     try:
-        with staged(target) as folder, tempfile.TemporaryFile(dir=folder.parent) as copy:
-            for block in blocks:
-                total.update(block)
-                copy.write(block)
-            if total.hexdigest() != sha256:
-                raise Failure("it was cut short or damaged on its way", "running `up` again carries on")
-            copy.seek(0)
-            with tarfile.open(fileobj=copy) as archive:
-                # Where Python has filters, it warns without one.
-                archive.extraction_filter = getattr(tarfile, "data_filter", None)
-                archive.extractall(folder)
-    except OSError as error:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.parent.touch()
+        with open(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
+            copy.seek(offset)
+            copy.writelines(blocks)
+            is_cut = copy.tell() < size
+        if is_cut:
+            raise Failure("it was cut short", "running `up` again carries on")
+        unpack(file, sha256, target)
+    except (Failure, OSError) as error:
         # The sender would hear nothing of a command that ends with its input unread.
         for _ in blocks:
             pass
-        raise cannot_write(target.parent, error) from None
+        if not target.is_dir():  # Else another writer has finished first.
+            raise cannot_write(target.parent, error) if isinstance(error, OSError) else error from None
+    finally:
+        if not is_cut:
+            shutil.rmtree(file.parent, ignore_errors=True)

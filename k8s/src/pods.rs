@@ -5,6 +5,7 @@ use tpukernel_base::{Error, Result, text};
 use tpukernel_deploy::notebook::COLAB_OPTIONS;
 use tpukernel_deploy::runtime::content_id;
 use tpukernel_slice::host;
+use tpukernel_wire::noise;
 
 use crate::buckets;
 use crate::labels::{COMPONENT, FIRST_RANK, GROUP, PINNED_IMAGE, POD_INDEX, POOL_KEY};
@@ -22,7 +23,7 @@ const SHARED: &str = "/shared";
 const PRIVATE: &str = "/var/lib/tpukernel";
 const SHARED_MEMORY: &str = "/dev/shm";
 /// Those of the engine.
-pub const MOUNT_POINTS: [&str; 6] = [CONFIG, POD_FACTS, LOCAL, SHARED, PRIVATE, SHARED_MEMORY];
+pub const MOUNT_POINTS: [&str; 7] = [CONFIG, POD_FACTS, SECRETS, LOCAL, SHARED, PRIVATE, SHARED_MEMORY];
 pub const BINARY: &str = "/tpukernel/bin/tpukernel";
 
 pub const INSTALL: &str = "install";
@@ -232,9 +233,12 @@ impl Templates<'_> {
         template
     }
 
+    fn hub_address(&self) -> String {
+        format!("{}.{}.{}.svc", self.spec.hub_pod(), self.spec.object_name(), self.namespace)
+    }
+
     pub fn hub(&self) -> Value {
-        let Self { spec, namespace, .. } = *self;
-        let location = format!("{}.{}.{namespace}.svc", spec.hub_pod(), spec.object_name());
+        let (spec, location) = (self.spec, self.hub_address());
         let (hosts, port, engines) =
             (spec.hosts().to_string(), BASE_PORT.to_string(), format!("{},{COMPONENT}=engine", spec.selector()));
         let (key, init) = (format!("{SECRETS}/{}", secrets::KEY), format!("{SECRETS}/{INIT_FILE}"));
@@ -322,8 +326,14 @@ impl Templates<'_> {
             "env": tpu_environment(spec, slice),
             "ports": ports.map(|port| json!({"containerPort": port})).collect::<Vec<_>>(),
             "resources": {"requests": {CHIPS: chips}, "limits": {CHIPS: chips}},
-            "volumeMounts": [{"name": "shm", "mountPath": SHARED_MEMORY}],
+            "volumeMounts": [
+                {"name": "shm", "mountPath": SHARED_MEMORY},
+                {"name": "slice-key", "mountPath": SECRETS, "readOnly": true},
+            ],
         });
+        // The volume's traffic is in the clear, so an engine makes its connection file of this and the Secret's key.
+        let interface = format!("tcp://{}", self.hub_address());
+        let connection = json!({"interface": interface, "registration": BASE_PORT, "encryption": noise::PROTOCOL});
         merge(&mut engine, json!({"volumeMounts": buckets::volume_mounts(spec)}));
         let mut selector = pools::selector(spec);
         selector.extend(spec.node_pool.get(slice as usize).map(|pool| (NODE_POOL.into(), pool.clone())));
@@ -333,8 +343,11 @@ impl Templates<'_> {
             // The pod's first process then collects the orphans that cells leave.
             "shareProcessNamespace": true,
             "initContainers": [self.bare_container("wait", &[], json!({}))],
-            "containers": [self.container(ENGINE, &[&spec.host_name(0)], engine)],
-            "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+            "containers": [self.container(ENGINE, &[&spec.host_name(0), &connection.to_string()], engine)],
+            "volumes": [
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+                {"name": "slice-key", "projected": {"sources": [secret_file(spec, secrets::KEY, false)]}},
+            ],
         });
         let key = content_id(format!("{}/{}", self.namespace, spec.group(slice)).as_bytes());
         if spec.hosts_per_slice > 1 && !spec.fit.no_pool_affinity {

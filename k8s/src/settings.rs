@@ -206,7 +206,7 @@ impl Spec {
         labels.into_iter().filter_map(|(key, value)| Some((key, value?.into()))).collect()
     }
 
-    /// On the volume: where its connection files and its cell log are.
+    /// On the volume: where its cell log and its other private files are.
     pub fn private_folder(&self) -> String {
         let user = if self.format == 1 { "uid-N/" } else { "" };
         format!(".tpukernel/{user}slices/{}-{}", self.name, self.id)

@@ -87,7 +87,7 @@ async fn remove_if_ours(api: &Api, spec: &Spec, kind: Kind, name: &str) -> Resul
     Ok(())
 }
 
-/// Has the hub delete the connection files and the cell log. A slice is stopped even if it can't.
+/// Has the hub delete the cell log and the other private files. A slice is stopped even if it can't.
 pub async fn remove_private_files(api: &Api, stored: &Stored, progress: &dyn Progress) {
     let spec = &stored.spec;
     let (hub, command) = (spec.hub_pod(), pods::boot(spec, &["tidy"]));

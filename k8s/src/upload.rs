@@ -6,11 +6,11 @@ use kube::api::AttachParams;
 use tpukernel_base::{Error, ErrorKind, Result, text};
 use tpukernel_deploy::Runtime;
 use tpukernel_deploy::packages::Wheelhouse;
-use tpukernel_deploy::upload::{CHUNK, Member, STALL, Upload};
+use tpukernel_deploy::upload::{CHUNK, Member, STALL, Upload, despite_cuts};
 use tpukernel_slice::Progress;
 
 use crate::api::Api;
-use crate::settings::Settings;
+use crate::settings::{Settings, Spec};
 use crate::{exec, pods};
 
 static PACKAGE: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/package.rs"));
@@ -70,27 +70,33 @@ fn pack(Settings { spec, launch, .. }: &Settings, archive: Archive) -> Result<Up
         .hint("run `tpukernel down`, then `up` again"))
 }
 
-/// The hub keeps nothing unless all of it arrives.
+/// The hub uses nothing until all of it has arrived.
 pub async fn send(api: &Api, settings: &Settings, archive: Archive, progress: &dyn Progress) -> Result<()> {
-    let (upload, name, pod) = (pack(settings, archive)?, archive.name(), settings.spec.hub_pod());
-    let command = pods::boot(&settings.spec, &["receive", name, &upload.size.to_string(), &upload.sha256]);
+    let (upload, name) = (pack(settings, archive)?, archive.name());
+    despite_cuts(|| send_the_rest(api, &settings.spec, name, &upload, progress))
+        .await
+        .map_err(|error| error.during(format_args!("can't copy the {name} to the volume")))
+}
+
+async fn send_the_rest(api: &Api, spec: &Spec, name: &str, upload: &Upload, progress: &dyn Progress) -> Result<()> {
+    let pod = spec.hub_pod();
+    let has = exec::run(api, &pod, pods::INSTALL, &pods::boot(spec, &["arrived", name, &upload.sha256])).await?;
+    let offset = upload.offset_after(&String::from_utf8_lossy(&has.stdout));
+    let command = pods::boot(spec, &["receive", name, &upload.sha256, &offset.to_string(), &upload.size.to_string()]);
     let options = AttachParams::default().container(pods::INSTALL).stdin(true).max_stdin_buf_size(CHUNK);
     let mut process = exec::attach(api, &pod, &command, options).await?;
     let mut input = process.stdin().ok_or_else(|| Error::new("the hub takes no input"))?;
 
-    let size = text::size(upload.size);
     let feed = async {
-        let show = |percent| progress.step(&format!("copying the {name} to the volume: {percent}% of {size}"));
-        upload.send(&mut input, show).await?;
+        let show = |so_far: &str| progress.step(&format!("copying the {name} to the volume: {so_far}"));
+        upload.send(offset, &mut input, show).await?;
         tokio::time::sleep(STALL).await;
         Err(Error::of(ErrorKind::Unreachable, "the hub did not confirm it"))
     };
     let outcome = tokio::select! { failure = feed => failure, output = exec::finish(&pod, &mut process) => output };
-    let error = match outcome {
-        Ok(output) if output.exit_code == 0 => return Ok(()),
+    match outcome.map_err(|error| error.hint("running `up` again carries on"))? {
+        output if output.exit_code == 0 => Ok(()),
         // The hub's own failures end with a hint.
-        Ok(output) => Error::new(text::last_lines(&String::from_utf8_lossy(&output.stderr), 5)),
-        Err(error) => error.hint("running `up` again carries on"),
-    };
-    Err(error.during(format_args!("can't copy the {name} to the volume")))
+        output => Err(Error::new(text::last_lines(&String::from_utf8_lossy(&output.stderr), 5))),
+    }
 }

@@ -226,6 +226,7 @@ pub async fn run(args: Args, platform: Platform) -> Result<()> {
         location: options.text("App.location")?.unwrap_or_else(process::hostname),
         ports: args.base_port.map_or(ports, |base| std::array::from_fn(|at| base + at as u16)),
         key: args.key_file.as_deref().map(profile::read_key).transpose()?.or(key),
+        has_key_file: args.key_file.is_some(),
         client_file: profile.connection_file("client"),
         engine_file: profile.connection_file("engine"),
         keeps_files: reuses || args.state_dir.is_some(),

@@ -165,6 +165,9 @@ def test_secrets_are_only_in_the_secret_and_only_the_controller_may_read_pods(tp
     public += cluster.kubectl("logs", "default-hub-0", "--all-containers") + cluster.kubectl("logs", "default-tpu-0")
     assert not [secret for secret in (key, jupyter.token, TOKEN) if secret in public]
     assert '"privileged"' not in public
+    if not OTHER_CLUSTER:
+        private = [file for file in cluster.volume().glob(".tpukernel/slices/**/*") if file.is_file()]
+        assert private and not [file for file in private if key.encode() in file.read_bytes()]
 
     token = "/var/run/secrets/kubernetes.io/serviceaccount/token"
     assert tpu.each(f"os.path.exists({token!r})") == [False] * 4

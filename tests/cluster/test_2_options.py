@@ -92,7 +92,7 @@ def test_a_non_root_slice_and_a_preinstalled_one_share_a_volume_but_not_their_pr
         assert "never replaces a package" in laptop.up(*user, "--pip=cloudpickle>=3", ok=False, **what).stderr
         laptop.up(*user, **what)
         # What tpukernel 0.1 leaves, and a file of the user's outside `notebooks`.
-        earlier = [".tpukernel/uid-0/slices/old-1/ipcontroller-engine.json", ".tpukernel/uid-0/lab/tabs", "data/set"]
+        earlier = [".tpukernel/uid-0/slices/old-1/state/controller.json", ".tpukernel/uid-0/lab/tabs", "data/set"]
         for path in (cluster.volume("team") / name for name in earlier):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text("kept")
@@ -101,9 +101,9 @@ def test_a_non_root_slice_and_a_preinstalled_one_share_a_volume_but_not_their_pr
         assert "copying" not in said and "installing" not in said
         assert laptop.each("__import__('IPython').__file__", "--name=root") == [f"/{SITE}/IPython/__init__.py"] * 2
 
-        assert len(list(cluster.volume("team").rglob("ipcontroller-engine.json"))) == 3
-        find = "find / -path /proc -prune -o -path /opt -prune -o -name ipcontroller-engine.json -print"
-        own = "/var/lib/tpukernel/uid-0/security/ipcontroller-engine.json\n"
+        assert len(list(cluster.volume("team").rglob("controller.json"))) == 3
+        find = "find / -path /proc -prune -o -path /opt -prune -o -name controller.json -print"
+        own = "/var/lib/tpukernel/uid-0/state/controller.json\n"
         assert [cluster.kubectl("exec", pod, "--", *find.split()) for pod in ("root-hub-0", "root-tpu-0")] == [own] * 2
         kept = "[open(f'/shared/{name}').read() for name in ('data/set', '.tpukernel/uid-0/lab/tabs')]"
         assert laptop.each(kept, "--name=root") == [["kept", "kept"]] * 2

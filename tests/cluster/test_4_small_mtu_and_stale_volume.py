@@ -65,7 +65,7 @@ def test_a_new_slice_is_not_misled_by_the_files_of_an_earlier_one(owner, started
     # With its hub gone, `down` can't tidy the volume.
     cluster.kubectl("delete", "statefulset", "default-hub", "--cascade=foreground")
     assert "the hub could not delete the cell log" in owner("down", "--yes").stderr
-    assert list(cluster.volume("stale").rglob("ipcontroller-engine.json"))
+    assert list(cluster.volume("stale").rglob("controller.json"))
     said = owner.up(*flags).stderr
     assert "copying" not in said and "installing" not in said
     assert owner.each("'kept' in globals()") == [False] * 4

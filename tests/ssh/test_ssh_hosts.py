@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tarfile
 
@@ -72,6 +73,24 @@ def test_the_runtime_and_pushes_go_from_host_to_host(user, start):
     (user.folder / "code/data").write_bytes(os.urandom(8_000_000))
     user("sync", user.folder / "code")
     assert [round((now - was) / 8_000_000) for now, was in zip(sent(), before, strict=True)] == [1] * 7 + [0]
+
+
+def test_the_runtime_goes_on_from_where_a_cut_left_it(user, start):
+    (host,) = start("far")
+    subprocess.run(f"tc qdisc add dev out{host.number} root tbf rate 8mbit burst 64k latency 50ms".split(), check=True)
+
+    def arrived():
+        return sum(file.stat().st_size for file in host.home.glob(".tpukernel/*/0/arrived.*"))
+
+    with user.start("up", "--ssh", host.external, "--no-notebook", "--python", sys.executable) as starting:
+        wait_for(lambda: arrived() > 4 << 20, "a part of the runtime")
+        [session] = (process for process, line in host.processes() if line.startswith("sshd: ada@"))
+        session.kill()
+        wait_for(lambda: [line for _, line in host.processes() if re.match(r"dd .* seek=[1-9]", line)], "the rest")
+        subprocess.run(f"tc qdisc delete dev out{host.number} root".split(), check=True)
+        said = starting.stdout.read()
+    assert starting.returncode == 0 and re.search(r"\d+ [KM]iB of \d+ MiB, \d+ [KM]iB/s, \S+ left", said), said
+    assert not arrived() and printed(user, "print(1)") == "[0] 1"
 
 
 def test_what_keeps_up_from_logging_in_is_said_once_for_each_cause(user, start):

@@ -10,7 +10,7 @@ use tokio::process::Child;
 use tpukernel_base::{Context, Error, Result, random_hex};
 use tpukernel_deploy::Runtime;
 use tpukernel_deploy::packages::Wheelhouse;
-use tpukernel_deploy::upload::Upload;
+use tpukernel_deploy::upload::{CHUNK, Upload, despite_cuts};
 use tpukernel_slice::Progress;
 
 use super::parallel::{all, on_each};
@@ -49,19 +49,33 @@ impl HostFile {
     /// is cut short is never used.
     fn receive(&self, remote: Remote<'_>, source: &str) -> String {
         let (name, digest, id) = (self.name, &self.content.sha256, remote.id);
+        // Another `up` of this slice may have finished the copy, and removed what had arrived.
+        let was_overtaken = format!(r#"{} && digest {name} 2>/dev/null | grep -q ^{digest}"#, remote.holds_slice());
         let steps = [
             format!(r#"{DIGEST}; umask 077; mkdir -p "$d" && cd "$d""#),
             format!("{{ [ -e {ID} ] || echo {id} > {ID}; }}"),
             format!("{{ {} || {{ echo another slice has just taken its name >&2; false; }}; }}", remote.holds_slice()),
             format!("{source} > part.$$"),
             format!("{{ digest part.$$ | grep -q ^{digest} || {{ echo the copy arrived damaged >&2; false; }}; }}"),
-            format!(r#"chmod 700 part.$$ && mv -f part.$$ {name} || {{ rm -f "$d/part.$$"; exit 1; }}"#),
+            format!(r#"chmod 700 part.$$ && mv -f part.$$ {name} || {{ rm -f "$d/part.$$"; {was_overtaken}; }}"#),
         ];
         steps.join(" && ")
     }
 
-    pub async fn upload(&self, remote: Remote<'_>) -> Result<()> {
-        remote.run(&self.receive(remote, "cat"), Input::Upload(&self.content)).await.map(drop)
+    /// What has arrived stays in a file of its own until all has. Its writers put the same bytes in the same places, so
+    /// one that a cut has left behind does no harm.
+    pub async fn upload(&self, remote: Remote<'_>, show: &(dyn Fn(&str) + Sync)) -> Result<()> {
+        let (arrived, size) = (&format!(r#""$d/arrived.{}""#, self.content.sha256), self.content.size);
+        despite_cuts(|| async move {
+            let has = remote.run(&format!("[ ! -f {arrived} ] || wc -c < {arrived}"), Input::Bytes(b"")).await?;
+            let offset = self.content.offset_after(&has);
+            let source = format!(
+                r#"{{ why=$(dd of={arrived} bs={CHUNK} seek={} conv=notrunc 2>&1) || {{ echo "$why" | head -n 1 >&2; rm -f {arrived}; false; }}; }} && [ $(wc -c < {arrived}) -ge {size} ] && {{ cat {arrived}; rm -f {arrived}; }}"#,
+                offset / CHUNK as u64
+            );
+            remote.run(&self.receive(remote, &source), Input::Upload(&self.content, offset, show)).await.map(drop)
+        })
+        .await
     }
 
     fn shared(&self) -> SharedFile {
@@ -115,8 +129,8 @@ pub async fn deliver<'a>(
     };
     let Some((&first, others)) = remotes.split_first() else { return Ok(()) };
     for file in lacking(first) {
-        progress.step(&format!("copying the runtime to {}", first.name()));
-        file.upload(first).await.map_err(|error| first.blame("copy the runtime to", error))?;
+        let show = |so_far: &str| progress.step(&format!("copying the runtime to {}: {so_far}", first.name()));
+        file.upload(first, &show).await.map_err(|error| first.blame("copy the runtime to", error))?;
     }
     let mut waiting = Vec::from_iter(others.iter().copied().filter(|remote| !lacking(*remote).is_empty()));
     let (key, has_told) = (&random_hex(32), &AtomicBool::new(false));
@@ -144,7 +158,7 @@ pub async fn deliver<'a>(
                         ));
                     }
                 }
-                file.upload(remote).await?;
+                file.upload(remote, &|_| {}).await?;
             }
             Ok(())
         };

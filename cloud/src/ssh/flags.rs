@@ -43,8 +43,8 @@ pub struct UpArgs {
     /// The first host's address as the others reach it [default: a private one]
     #[arg(long, value_name = "IP", requires = "ssh_hosts", conflicts_with = "tpu_vm")]
     pub controller_ip: Option<IpAddr>,
-    /// Use the 16 ports from this one on the first host, for a firewall between the hosts [default: any]
-    #[arg(long, value_name = "PORT", requires = "ssh_hosts", value_parser = clap::value_parser!(u16).range(1024..=65520))]
+    /// Use the 18 ports from this one on the first host, for a firewall between the hosts [default: any]
+    #[arg(long, value_name = "PORT", requires = "ssh_hosts", value_parser = clap::value_parser!(u16).range(1024..=65518))]
     pub base_port: Option<u16>,
     #[command(flatten)]
     pub place: Place,

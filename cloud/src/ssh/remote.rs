@@ -44,7 +44,8 @@ pub struct Remote<'a> {
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
     Bytes(&'a [u8]),
-    Upload(&'a Upload),
+    /// From that offset on, with what shows how far it is.
+    Upload(&'a Upload, u64, &'a (dyn Fn(&str) + Sync)),
 }
 
 impl Settings {
@@ -135,7 +136,7 @@ impl<'a> Remote<'a> {
         input: Input<'_>,
         on_begin: impl FnMut(),
     ) -> Result<(Marked, Marked, Option<i32>)> {
-        let compress = if matches!(input, Input::Upload(_)) { "Compression=yes" } else { "Compression=no" };
+        let compress = if matches!(input, Input::Upload(..)) { "Compression=yes" } else { "Compression=no" };
         let flags = ["-T", "-o", "ClearAllForwardings=yes", "-o", compress];
         let mut ssh = self.spawn_bare(&flags, &marks::around(script))?;
         let (Some(mut stdin), Some(stdout), Some(stderr)) = (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take())
@@ -144,7 +145,7 @@ impl<'a> Remote<'a> {
         };
         let feed = async move {
             match input {
-                Input::Upload(upload) => upload.send(&mut stdin, drop).await,
+                Input::Upload(upload, offset, show) => upload.send(offset, &mut stdin, show).await,
                 // If ssh has closed its input, its status says why.
                 Input::Bytes(bytes) => stdin.write_all(bytes).await.or(Ok(())),
             }

@@ -85,7 +85,7 @@ async fn remove(remote: Remote<'_>, folder: &FolderSurvey, settings: &Settings) 
     }
     if has_lost_agent {
         let machine = remote.run("uname -m", Input::Bytes(b"")).await?;
-        HostFile::runtime(&Runtime::load_for(settings.runtime.as_deref(), &machine)?)?.upload(remote).await?;
+        HostFile::runtime(&Runtime::load_for(settings.runtime.as_deref(), &machine)?)?.upload(remote, &|_| {}).await?;
     }
     let request = Request::Stop { container: has_lost_agent && settings.worker.docker_image.is_some() };
     let answer = remote.answer_script()?;

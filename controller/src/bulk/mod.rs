@@ -8,8 +8,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tpukernel_base::Rank;
-use tpukernel_base::text::{duration, size};
+use tpukernel_base::{Rank, text};
 use tpukernel_wire::protocol::{Bulk, CellId, Down, Order, Reply};
 use tpukernel_wire::zmtp::PeerId;
 
@@ -115,11 +114,9 @@ impl Transfer {
         }
         self.described = step.now;
         let rate = bytes as f64 / lasted.as_secs_f64();
-        let left = Duration::try_from_secs_f64((self.total - bytes) as f64 / rate);
-        let left = left.map(|left| format!(", {}/s, {} left", size(rate as u64), duration(left))).unwrap_or_default();
         cells.describe_transfer(
             self.cell,
-            (bytes < self.total).then(|| format!("Sent {} of {}{left}", size(bytes), size(self.total))),
+            (bytes < self.total).then(|| format!("Sent {}", text::transfer(bytes, self.total, rate))),
         );
     }
 }
