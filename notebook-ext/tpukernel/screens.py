@@ -73,18 +73,27 @@ def _write(content: dict[str, Any]) -> None:
 
 
 class Terminal:
-    """Nothing can be taken back here, so what may still change is printed at the end."""
+    """Only one line can be taken back here. It shows the last of what may still change, which is printed at the end."""
 
     def __init__(self) -> None:
-        self._held = Transcript()
+        self._held, self._line = Transcript(), ""
+
+    def _redraw(self, text: str) -> None:
+        line = text.rstrip("\n").rpartition("\n")[2]
+        if line != self._line and sys.stderr.isatty():
+            self._line = line
+            # With wrapping off, a long line stays on the one that is cleared.
+            print(f"\r\x1b[K\x1b[?7l{line}\x1b[?7h", end="", file=sys.stderr, flush=True)
 
     def show(self, output: Output) -> None:
         if self._held.outputs or "transient" in output[1]:
             self._held.add(output)
+            self._redraw(_plain(output[1]))
         else:
             _write(output[1])
 
     def finish(self) -> None:
+        self._redraw("")
         for content in self._held.outputs:
             _write(content)
         self._held = Transcript()

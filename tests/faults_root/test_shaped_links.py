@@ -137,6 +137,17 @@ def test_a_notebook_shows_how_far_a_long_push_is(bench):
     assert re.search(r"Sent \d+ MiB of 40 MiB, [\d.]+ [KM]iB/s, \S+ left", str(shown)), shown
 
 
+def test_so_does_python_in_a_terminal(bench):
+    code = "import sys, tpukernel; tpukernel.connect(connection_file=sys.argv[1]).push({'data': bytes(40 << 20)})"
+    command = [sys.executable, "-c", code, bench.files["client"]]
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0) as screen, open(terminal, "wb") as terminal:
+        subprocess.run(command, env=bench.user.env, stderr=terminal, check=True)
+        shown = screen.read(1 << 16).decode()
+    assert re.search(r"Sent \d+ MiB of 40 MiB, [\d.]+ [KM]iB/s, \S+ left", shown), shown
+    assert "Sent" not in shown.rpartition("\r\x1b[K")[2]
+
+
 def test_hosts_that_reach_no_other_get_it_from_the_controller(bench, capsys):
     for rank in range(HOSTS):
         bench.block(rank, *(other for other in range(HOSTS) if other != rank))
