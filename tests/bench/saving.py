@@ -1,6 +1,7 @@
 """`%pxrestart --keep` and `%pxsave` with 1 GB of state on four hosts, beside a plain copy and Orbax."""
 
 import shutil
+from statistics import median
 
 import meters
 from meters import timed
@@ -49,13 +50,13 @@ def measure(user):
             return seconds, (meters.peak(workers) - before) / HOSTS
 
         hosts.run(JOIN, quiet=True)
-        figures = {"restart": timed(hosts.restart) + timed(hosts.run, JOIN, quiet=True)}
+        figures = {"restart": median(timed(hosts.restart) + timed(hosts.run, JOIN, quiet=True) for _ in range(3))}
         save(BYTES // 100, 10)
         few, many = (save(BYTES // 100, leaves)[0] for leaves in (300, 3000))
         small, (figures["save"], figures["memory"]) = save(BYTES // 10, 100)[0], save(BYTES, 100)
         figures["growth"] = figures["save"] / small, many / few
-        figures["plain"] = timed(hosts.run, PLAIN, quiet=True)
-        figures["keep"] = timed(hosts.restart, keep=True)
+        rounds = [(timed(hosts.run, PLAIN, quiet=True), timed(hosts.restart, keep=True)) for _ in range(3)]
+        figures["plain"], figures["keep"] = map(median, zip(*rounds, strict=True))
         hosts.run(STEP, quiet=True)
         figures["first compile"] = hosts.pull("compiled", targets=0)[0]
         hosts.restart(keep=True)
