@@ -18,6 +18,8 @@ pub enum ErrorKind {
     NotFound,
     /// No answer came, so nothing is known.
     Unreachable,
+    /// Nothing was done, because of something that passes by itself.
+    Busy,
     /// The credentials or the rights are lacking.
     Denied,
     /// Something that we stored can't be understood.

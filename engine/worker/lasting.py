@@ -32,5 +32,5 @@ def write(path: str, data: bytes) -> None:
     os.replace(f"{path}.partial", path)
 
 
-# What could not be brought back, until a cell has said so.
+# What could not be brought back, until a cell that somebody watches has said so.
 warnings: list[str] = []

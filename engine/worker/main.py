@@ -50,7 +50,7 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
     if kind == "comm" and "comm" not in sys.modules:  # This host has no widgets.
         return NOTHING
     in_notebook = kind == "comm" or (kind == "cell" and request["in_notebook"])
-    plotted = request.get("plot") if kind == "cell" else None
+    plotted, is_init = (request.get("plot"), request.get("init")) if kind == "cell" else (None, False)
     if kind == "cell":
         ((kind, request),) = request["task"].items()
     if kind not in ("call", "query"):
@@ -63,8 +63,10 @@ def _run(shell: Shell, job: Job, kind: str, request: Any, buffers: list[Buffer],
     fresh_imports.begin_job()
     user_site.look_again()
     begin()
-    while lasting.warnings and kind not in ("call", "query"):
-        print(f"Warning: {lasting.warnings.pop(0)}", file=sys.stderr)
+    if lasting.warnings and kind not in ("call", "query"):
+        print(*(f"Warning: {warning}" for warning in lasting.warnings), sep="\n", file=sys.stderr)
+        if not is_init:
+            lasting.warnings.clear()
     if module is not None:
         value: Value | None = module.run(shell, request, buffers)
         return value or NOTHING

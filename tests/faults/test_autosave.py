@@ -264,3 +264,16 @@ def test_an_idle_slice_keeps_its_hosts_for_what_a_restart_has_not_restored(user)
     user("up", "--no-notebook", "--idle-timeout", "1s")
     wait_for(lambda: "`%pxrestore --kept` has yet to restore" in warnings(user), "the refusal")
     assert not user.status()["parked"]
+
+
+def test_keep_waits_for_the_copy_of_an_autosave(user):
+    user.up(1, "--autosave", "1s")
+    began, go = user.folder / "began", user.folder / "go"
+    slow = f"class Slow:\n  def __reduce__(self):\n    open({str(began)!r}, 'w').close()\n    {until_file(go)}"
+    user.run(f"{slow}    return int, (7,)\nslow = Slow()")
+    wait_for(began.exists, "the copy")
+    with user.start("restart", "--keep") as restart:
+        said = restart.stdout.readline()
+        go.touch()
+        assert "Writing the variables" in said and restart.wait() == 0, said + restart.stdout.read()
+    assert user.run("print(slow)").stdout == "[0] 7\n"

@@ -1,5 +1,8 @@
 //! `%pxrestart`.
 
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
 use serde::Deserialize;
 use tpukernel_base::text::indent;
 use tpukernel_base::{Error, ErrorKind, Ranks};
@@ -30,7 +33,8 @@ struct Kept {
 /// Returns the last cell whose changes are kept, and the hosts that had nothing to keep.
 async fn keep(invocation: &Invocation, yes: bool) -> Outcome<(CellId, Ranks)> {
     let client = invocation.client().await?;
-    let asking = client.ask(Request::Keep { yes });
+    let pace = ConstantBuilder::new().with_delay(Duration::from_millis(100)).without_max_times();
+    let asking = (|| client.ask(Request::Keep { yes })).retry(pace).when(|error| error.kind == ErrorKind::Busy);
     let Reply::Kept { values, after, absent } = invocation.slow("Writing the variables", asking).await? else {
         return Err(unexpected().into());
     };

@@ -206,7 +206,7 @@ impl Cells {
         cell.apply(&Entry::Started, step.now);
         let (targets, buffers) = (cell.targets().clone(), std::mem::take(&mut cell.buffers));
         let input = cell.submission.input && targets.len() == 1 && cell.inside.is_none();
-        let Submission { task, request, in_notebook, guard, plot, .. } = cell.submission.clone();
+        let Submission { task, request, in_notebook, init, guard, plot, .. } = cell.submission.clone();
         let (lead, round) = (targets.first().unwrap_or(0), cell.inside.map(|inside| inside.round));
         let bulk = cell.streamed.take().map(|sizes| Bulk { token: ticket(), sizes });
         let order = Order {
@@ -215,6 +215,7 @@ impl Cells {
             lead,
             request,
             in_notebook,
+            init,
             input,
             guard,
             round,

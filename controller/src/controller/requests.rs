@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tpukernel_base::text::count;
-use tpukernel_base::{Error, Ranks, Result};
+use tpukernel_base::{Error, ErrorKind, Ranks, Result};
 use tpukernel_wire::protocol::{CellId, Cursor, Down, Envelope, Owner, Reply, Request, Run, Task};
 use tpukernel_wire::zmtp::PeerId;
 use tpukernel_wire::zmtp::codec::BUFFER_COUNT_LIMIT;
@@ -86,8 +86,7 @@ fn carry_out(
             parts.care.check_not_parked()?;
             parts.hosts.check_restartable()?;
             if parts.cells.running().any(|cell| cell.submission.chore && cell.inside.is_none()) {
-                return Err(Error::new("nothing was restarted: the hosts are busy with an autosave")
-                    .hint("try again in a moment"));
+                return Err(Error::of(ErrorKind::Busy, "nothing was restarted: the hosts are busy with an autosave"));
             }
             keeping::check_ready(&parts.hosts, step.now)?;
             let (after, absent) = (parts.cells.index().last_shown().unwrap_or(0), keeping::absent(&parts.hosts));

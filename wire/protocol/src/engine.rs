@@ -177,6 +177,9 @@ pub struct Order {
     pub request: String,
     #[serde(default)]
     pub in_notebook: bool,
+    /// It is `up --init`'s file, whose output nobody watches.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub init: bool,
     /// Whether `input()` can be answered: one target, and a client that asks its user.
     pub input: bool,
     /// With none, the host's own default holds.
