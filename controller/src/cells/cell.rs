@@ -73,6 +73,7 @@ pub struct Cell {
     pub pending: BTreeSet<Rank>,
     pub failures: BTreeMap<Rank, Outcome>,
     pub first_finish: Option<Instant>,
+    pub(super) last_finish: Option<Instant>,
     pub interrupted: Option<Instant>,
     /// When the other hosts were told to stop because one had failed.
     pub stopping: Option<Instant>,
@@ -117,6 +118,7 @@ impl Cell {
             pending: BTreeSet::new(),
             failures: BTreeMap::new(),
             first_finish: None,
+            last_finish: None,
             interrupted: None,
             stopping: None,
             prompt: None,
@@ -193,6 +195,7 @@ impl Cell {
             match event {
                 Event::Done(outcome) if self.pending.remove(&rank) => {
                     self.first_finish.get_or_insert(now);
+                    self.last_finish = Some(now);
                     if !matches!(outcome, Outcome::Ok(_)) {
                         self.failures.insert(rank, outcome.clone());
                     }
@@ -216,15 +219,20 @@ impl Cell {
     }
 
     /// Whether it has waited long enough for hosts that were told to stop.
-    /// `crowd` gives the most pending hosts that one machine has.
-    pub fn is_overdue(&self, now: Instant, crowd: impl FnOnce() -> usize) -> bool {
+    /// `crowd` gives the most of some hosts that one machine has.
+    pub fn is_overdue(&self, now: Instant, crowd: impl Fn(&BTreeSet<Rank>) -> usize) -> bool {
         let Some(since) = [self.interrupted.filter(|_| !self.is_meeting), self.stopping].into_iter().flatten().min()
         else {
             return false;
         };
         // A program gets longer, because the worker goes from SIGINT through SIGTERM to SIGKILL.
         let patience = INTERRUPT_GRACE * if matches!(self.submission.task, Task::Command { .. }) { 3 } else { 1 };
-        now >= since + patience + GRACE_FOR_A_NEIGHBOUR * crowd().saturating_sub(1).min(MOST_NEIGHBOURS) as u32
+        let is_late_for = |ranks: &BTreeSet<Rank>| {
+            now >= since + patience + GRACE_FOR_A_NEIGHBOUR * crowd(ranks).saturating_sub(1).min(MOST_NEIGHBOURS) as u32
+        };
+        // The last of a crowd have only just got their turn.
+        let are_finishing = self.last_finish.is_some_and(|last| now < last + INTERRUPT_GRACE);
+        is_late_for(&self.pending) && (!are_finishing || is_late_for(&self.targets().iter().collect()))
     }
 
     /// How it ends if it ends now, without the hosts that are still pending.
@@ -338,9 +346,23 @@ mod tests {
         let start = Instant::now();
         let submission = Submission::new(Task::Code("pass".into()), Ranks::all(64));
         let mut cell = Cell::new(1, submission, start);
-        let waits = |cell: &Cell, crowd| (0..60).find(|&at| cell.is_overdue(start + Duration::from_secs(at), || crowd));
+        let waits =
+            |cell: &Cell, crowd| (0..60).find(|&at| cell.is_overdue(start + Duration::from_secs(at), |_| crowd));
         assert_eq!(waits(&cell, 1), None);
         cell.interrupted = Some(start);
         assert_eq!([0, 1, 5, 64].map(|crowd| waits(&cell, crowd)), [3, 3, 5, 15].map(Some));
+    }
+
+    #[test]
+    fn the_last_of_a_crowd_is_awaited_while_its_neighbours_finish() {
+        let start = Instant::now();
+        let after = |seconds| start + Duration::from_secs(seconds);
+        let mut cell = Cell::new(1, Submission::new(Task::Code("pass".into()), Ranks::all(64)), start);
+        (cell.interrupted, cell.pending) = (Some(start), BTreeSet::from([34]));
+        for (last, together, apart) in [(0, 3, 3), (5, 8, 3), (14, 15, 3)] {
+            cell.last_finish = Some(after(last));
+            assert_eq!((0..60).find(|&at| cell.is_overdue(after(at), BTreeSet::len)), Some(together));
+            assert_eq!((0..60).find(|&at| cell.is_overdue(after(at), |_| 1)), Some(apart));
+        }
     }
 }

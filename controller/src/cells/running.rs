@@ -78,7 +78,7 @@ impl Cells {
     pub fn end_overdue(&mut self, step: &mut Step, hosts: &mut Hosts) {
         for id in self.running.clone() {
             let Some(cell) = self.get(id).filter(|cell| !cell.pending.is_empty()) else { continue };
-            if cell.is_overdue(step.now, || hosts.most_on_one_machine(&cell.pending)) {
+            if cell.is_overdue(step.now, |ranks| hosts.most_on_one_machine(ranks)) {
                 self.conclude(step, hosts, id);
                 continue;
             }
