@@ -45,7 +45,9 @@ def hide_our_frames(error: BaseException) -> None:
     """Unlinks the worker's frames, such as its signal handler's. The first stays, for IPython to skip."""
     link = error.__traceback__
     while link is not None and link.tb_next is not None:
-        if is_ours(link.tb_next):
+        # What a trace function raises, as at a boundary, may have the traced frame twice.
+        is_repeated = link.tb_next.tb_frame is link.tb_frame and link.tb_next.tb_lasti == link.tb_lasti
+        if is_ours(link.tb_next) or is_repeated:
             link.tb_next = link.tb_next.tb_next
         else:
             link = link.tb_next

@@ -15,12 +15,6 @@ from torch_slice import PYTHON, TRAINED, TRAINING, TorchSlice, user_of_torch
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture(scope="module")
-def four(tmp_path_factory):
-    with user_of_torch(tmp_path_factory.mktemp("training"), 4) as user, TorchSlice(user) as hosts:
-        yield hosts
-
-
 @pytest.fixture
 def hosts(four):
     four.mend()
@@ -83,7 +77,8 @@ def test_twenty_interrupts_leave_equal_weights_and_right_sums(hosts):
             f"for _ in itertools.count():\n    time.sleep(0.01 * (rank == {random.randrange(4)}))\n"
             f"    train_step(model, optimiser)\n    time.sleep(0.01 * (rank == {random.randrange(4)}))\n    steps += 1"
         )
-        assert "stopped together" in hosts.interrupt(cell)
+        said = hosts.interrupt(cell)
+        assert "stopped together" in said and said.count("Cell In[") == 1, said
         hosts.client.check("model", "optimiser", "steps")
         hosts.assert_in_step()
 
@@ -95,6 +90,17 @@ def test_now_runs_at_one_step_and_warns_of_an_optimisers_old_rate(hosts):
     assert "the optimiser `sgd` was made with the old `rate`" in hosts.run("rate = 0.5", now=True)
     assert "kept in `_stopped`" in hosts.interrupt(cell)
     hosts.client.check("model", "_stopped.step")
+    hosts.assert_in_step()
+
+
+def test_a_loop_over_layers_is_no_boundary(hosts):
+    hosts.run("""
+class Layers(torch.nn.Module):
+    def forward(self):
+        for _ in range(3):
+            total(1)
+""")
+    assert "with step=" in hosts.interrupt(hosts.loop("for step in itertools.count():\n    Layers()()"))
     hosts.assert_in_step()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 from collections import defaultdict
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -26,6 +27,8 @@ COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 COMPREHENSION_STEPS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
 # The frameworks' own loops are over equations and leaves, never over steps.
 FRAMEWORKS = ("jax.", "jaxlib.", "torch.", "tpukernel_worker.", "IPython.")
+# It calls each `forward`.
+TORCH_MODULES = "torch.nn.modules.module"
 
 
 class Loop(NamedTuple):
@@ -120,13 +123,15 @@ def _is_librarys(frame: FrameType) -> bool:
 def enclosing(launching: FrameType) -> list[tuple[FrameType, Loop]]:
     """The loops around a launch in the user's code, or failing that in a library's, the innermost first.
 
-    A loop that yields comes last: its pass ends only in the middle of its consumer's.
+    A loop that yields comes last: its pass ends only in the middle of its consumer's. One in a model's `forward` is
+    over layers, so it counts only if there is none around the model.
     """
     frames = list(outwards(launching))
     while frames and not is_users(frames[-1]):  # What runs the cell.
         frames.pop()
-    for belongs in (is_users, _is_librarys):
-        found = [(frame, loop) for frame in frames if belongs(frame) for loop in loops_around(frame)]
+    outside = list(itertools.takewhile(lambda frame: frame.f_globals.get("__name__") != TORCH_MODULES, frames[::-1]))
+    for among, belongs in itertools.product((outside[::-1], frames), (is_users, _is_librarys)):
+        found = [(frame, loop) for frame in among if belongs(frame) for loop in loops_around(frame)]
         if found:
             return sorted(found, key=lambda each: each[1].yields)
     return []
