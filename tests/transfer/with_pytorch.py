@@ -66,6 +66,36 @@ def test_tensors_go_and_return_unchanged_and_count_once(program):
             back = hosts.pull("tensor")
             facts = [(type(each), each.dtype, each.stride(), each.requires_grad) for each in (back, tensor)]
             assert torch.equal(back, tensor) and back.is_leaf and facts[0] == facts[1], facts
+        hosts.push({"setting": lambda: torch.backends.cudnn.benchmark})  # That module has a class of its own.
+        hosts.run("assert setting() is False")
         pull.LIMIT = large.nbytes + 10_000
         assert torch.equal(hosts.pull("tensor"), large)
+    """)
+
+
+def test_a_tensor_whose_memory_was_freed_ends_no_python(program):
+    program("""
+        hosts.run("freed = torch.ones(300, 300); freed.untyped_storage().resize_(0); inside = {freed}")
+        for use, name in [(hosts.pull, "freed"), (hosts.check, "freed"), (hosts.show, "freed"), (hosts.pull, "inside")]:
+            try:
+                said = use(name)
+            except tpukernel.Error as error:
+                said = error
+            assert use == hosts.pull or "memory has been freed" in str(said), (use, said)
+        hosts.run("del freed, inside")
+    """)
+
+
+def test_a_host_that_died_is_not_given_the_only_other_hosts_shard(program):
+    program("""
+        hosts.run(
+            "from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh; "
+            "mesh = init_device_mesh('cpu', (2,)); whole = torch.arange(4.); "
+            "split = distribute_tensor(whole, mesh, [Shard(0)])"
+        )
+        try:
+            hosts.run("import os; os._exit(1)", targets=1)
+        except tpukernel.Error:
+            hosts.restart(keep=True)
+        hosts.run("assert whole[3] == 3 and not {'mesh', 'split'} & set(globals())", targets=1)
     """)

@@ -29,14 +29,25 @@ DIFFERS = "it differs between hosts, so nobody knows what a host that was lost h
 SPLIT = "a part of it was only on a host that was lost"
 
 
-def _digest(value: Any, devices: set[int]) -> str:
-    """Of all but the elements of arrays that span hosts."""
-    content = Content()
+class _Content(Content):
+    has_mesh = False
+
+    def parts(self, value: Any) -> Any:
+        self.has_mesh |= arrays.instance_of(value, "torch.distributed.device_mesh", "DeviceMesh")
+        return super().parts(value)
+
+
+def _digest(value: Any, devices: set[int]) -> str | None:
+    """Of all but the elements of arrays that span hosts. PyTorch's shards and meshes have none: they fit one host."""
+    content = _Content()
     hashed = hashlib.sha256(content(value) + repr(sorted(devices)).encode())
+    if content.has_mesh:
+        return None
     for array in (arrays.without_key_type(array) for _, array in list(content.arrays)):
         if tensors.is_tensor(array):
-            found = global_tensors.readable(array)  # Each host's shards are its own.
-            hashed.update(content(found) if tensors.is_tensor(found) else b"%d" % folders.rank())
+            if tensors.is_dtensor(array) or not tensors.is_tensor(found := global_tensors.readable(array)):
+                return None
+            hashed.update(content(found))
             continue
         parts = () if spans_hosts(array) else (shards.digest(shard.read()) for shard in shards.shards_of(array, 0))
         hashed.update(repr((array.shape, array.dtype.name, *parts)).encode())
@@ -45,7 +56,7 @@ def _digest(value: Any, devices: set[int]) -> str:
 
 def describe(values: dict[str, Any], contents: Contents, groups: list[Group]) -> dict[str, Any]:
     """What goes into the index beforehand. An array's key is the same on all hosts, unlike its number."""
-    digests, spanning = dict[str, str](), {}
+    digests, spanning = dict[str, str | None](), {}
     for group in groups:
         digests |= {name: _digest(values[name], group.devices) for name in group.names}
         for position, number in enumerate(
@@ -106,6 +117,7 @@ def plan(shell: Shell, buffers: list[Buffer], offers: list[dict[str, Any]]) -> A
     for position, (names, group) in enumerate(zip(index["pickles"], lending["groups"], strict=True)):
         lenders = {str(number): lenders_of(str(number)) for number in group["arrays"]}
         is_own = bool(group["devices"]) and own_devices.issuperset(group["devices"])
+        is_own |= any(lending["digests"][name] is None for name in names)
         differs = is_own or any(
             offer["digests"].get(name) != lending["digests"][name] for offer in offers for name in names
         )

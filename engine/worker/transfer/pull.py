@@ -68,6 +68,8 @@ class _Packer(pickling.Packer):
             return self._reduce_part(value if type(value) is Part else value.part)
         if arrays.instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
             return tensors.itself, (value.module,)  # The notebook has no process group.
+        if arrays.instance_of(value, "torch.distributed.fsdp", "FSDPModule"):
+            raise ValueError("a model under `fully_shard` needs its process group; its `state_dict()` does not")
         is_known = str(type(value).__module__).partition(".")[0] in self._packages
         reduced = trees.reduce_without_jax(value, set() if is_known else self.left_out)
         self.needs_jax |= is_known and reduced is not None

@@ -44,10 +44,19 @@ def is_cpu_tensor(value: Any) -> bool:
     return not wraps_others and value.device.type == "cpu" and value.layout == torch.strided and not value.is_nested
 
 
+def is_freed(tensor: Any) -> bool:
+    """Whether a CPU tensor's storage has been shrunk under it, as FSDP does. Reading it would crash Python."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size() if tensor.numel() else 0
+    return bool(tensor.untyped_storage().nbytes() < needed)
+
+
 def bytes_of_tensor(tensor: Any) -> memoryview:
     """As `bytes_of`. PyTorch has no buffer protocol, and may be installed without NumPy."""
     import ctypes
 
+    if is_freed(tensor):
+        raise ValueError("a tensor's memory has been freed")
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     size = dense.numel() * dense.element_size()
     if not size:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import importlib
 import io
 import keyword
 import pickle
@@ -92,6 +93,14 @@ def brief(value: object) -> str | None:
     return ascii(value) if is_short or type(value) in (bool, float, type(None)) else None
 
 
+def reduce_odd_module(value: Any) -> Any:
+    """cloudpickle knows no module that has a class of its own, such as `torch.backends.cudnn`. `None` for the rest."""
+    if type(value) is ModuleType or not issubclass(type(value), ModuleType):
+        return None
+    name = getattr(value, "__name__", "")
+    return (importlib.import_module, (name,)) if sys.modules.get(name) is value else None
+
+
 class Packer(Pickler):
     """After `dump`, the pickle is `stream` and `buffers`."""
 
@@ -129,6 +138,8 @@ class Packer(Pickler):
             return self._reduce_tensor(value)
         if (origin := _origins.get(type(value))) is not None:
             return record, (*origin, value._fields, tuple(value))
+        if (module := reduce_odd_module(value)) is not None:
+            return module
         if type(value) is CodeType:
             self.python = PYTHON
         if type(value) is CACHED_FUNCTION and value.__module__ == "__main__":

@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import Any
 
-from .arrays import bytes_of_tensor, instance_of, is_cpu_tensor
+from .arrays import bytes_of_tensor, instance_of, is_cpu_tensor, is_freed
 
 # A type that NumPy lacks, such as bfloat16, is a record whose one field has its bits and PyTorch's name for it.
 PREFIX = "torch."
@@ -39,6 +39,8 @@ def has_numpy_form(value: Any) -> bool:
 
 def as_numpy(tensor: Any) -> Any:
     """`Tensor.numpy` would forbid resizing its storage for good."""
+    if is_freed(tensor):
+        raise ValueError("a tensor's memory has been freed")
     plain, numpy = tensor.detach().resolve_conj().resolve_neg(), sys.modules["numpy"]
     name, size = type_name(plain.dtype), plain.element_size()
     dtype = numpy.dtype(name if name in NUMPYS_TYPES else [(PREFIX + name, f"i{size}")])
