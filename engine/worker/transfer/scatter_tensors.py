@@ -9,6 +9,7 @@ from typing import Any
 from ..channel import Buffer
 from . import tensors
 from .global_tensors import sharding_on
+from .pickling import SMALL
 
 FORM = "give a DeviceMesh and a placement for each of its dimensions, as in `(mesh, [Shard(0)])`"
 
@@ -48,9 +49,10 @@ class ArrivingTensor:
         self.dtype = tensors.as_numpy(self._local).dtype
 
     def take(self, shard: int, buffer: Buffer) -> None:
+        """As in any push, a large one stays where it arrived, and a small one does not keep the message alive."""
         data = sys.modules["numpy"].frombuffer(buffer, "uint8").view(self.dtype)
-        # It would otherwise keep the whole message alive.
-        self._local = tensors.from_numpy(data.reshape([stop - start for start, stop in self.boxes[shard]]).copy())
+        data = data.reshape([stop - start for start, stop in self.boxes[shard]])
+        self._local = tensors.from_numpy(data.copy() if data.nbytes < SMALL else data)
 
     def assemble(self) -> Any:
         torch = sys.modules["torch"]
