@@ -4,7 +4,7 @@ import json
 
 import numpy
 import pytest
-from torch_slice import TorchSlice, in_notebook, user_of_torch
+from torch_slice import in_notebook
 
 import tpukernel
 
@@ -15,12 +15,93 @@ whole = torch.arange(35.0).view(5, 7).bfloat16()
 rows = distribute_tensor(whole, mesh, [Shard(0), Replicate()])
 columns = distribute_tensor(whole, mesh["data"], [Shard(1)])
 """
+# Models whose next steps depend on more than their weights.
+MODELS = """
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(6, 6) for _ in range(3))
+        self.layers[2].weight = self.layers[1].weight
+        self.head = torch.nn.Linear(6, 1)
 
-@pytest.fixture(scope="module")
-def four(tmp_path_factory):
-    with user_of_torch(tmp_path_factory.mktemp("values"), 4) as user, TorchSlice(user) as hosts:
-        yield hosts
+    def forward(self, x, fails=False):
+        for layer in self.layers:
+            x = layer(x).tanh()
+            assert not fails
+        return self.head(x)
+
+def sharded_net(mesh, net, **options):
+    fully_shard(net.layers[0], mesh=mesh, **options)
+    fully_shard(list(net.layers[1:]), mesh=mesh, **options)
+    return fully_shard(net, mesh=mesh, **options)
+
+def with_parallel_layer():
+    net = Net()
+    parallelize_module(net.layers[0], mesh["model"], ColwiseParallel(output_layouts=Replicate()))
+    return net
+
+_ = torch.manual_seed(0)
+flat_mesh = init_device_mesh("cpu", (4,))
+nets = {
+    "sharded": sharded_net(flat_mesh, Net()),
+    "hybrid": sharded_net(mesh, Net(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)),
+    "parallel": sharded_net(mesh["data"], with_parallel_layer()),
+    "unused": sharded_net(flat_mesh, Net()),
+    "evaluated": sharded_net(flat_mesh, Net()),
+    "cut short": sharded_net(flat_mesh, Net()),
+    "accumulating": sharded_net(flat_mesh, Net()),
+    "static": DistributedDataParallel(Net(), static_graph=True),
+    "in pairs": DistributedDataParallel(Net(), device_mesh=mesh["data"]),
+    "hooked": Net(),
+    "parametrized": Net(),
+}
+_ = torch.nn.utils.parametrizations.spectral_norm(nets["parametrized"].layers[0])
+nets["sharded"].set_gradient_divide_factor(8.0)
+nets["sharded"].set_force_sum_reduction_for_comms(True)
+_ = nets["hooked"].head.weight.register_hook(lambda grad: grad * 0)
+_ = nets["hooked"].head.bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", bias.grad * 3))
+sgds = {name: torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9) for name, net in nets.items()}
+batch = torch.arange(12.0).view(2, 6).add(rank).sin()
+
+def train(name):
+    nets[name](batch).square().mean().backward()
+    sgds[name].step()
+    sgds[name].zero_grad()
+
+for name in [name for name in nets if name != "unused"]:
+    train(name)
+with torch.no_grad():
+    nets["evaluated"](batch)
+try:
+    nets["cut short"](batch, fails=True)
+except AssertionError:
+    pass
+nets["accumulating"].set_requires_gradient_sync(False)
+nets["accumulating"](batch).sum().backward()
+nets["accumulating"].set_requires_gradient_sync(True)
+
+halted, twin = [sharded_net(flat_mesh, (torch.manual_seed(1), Net())[1]) for _ in range(2)]
+def fail_backward(layer, given, result):
+    result.register_hook(lambda grad: 1 / 0)
+try:
+    with halted.layers[0].register_forward_hook(fail_backward):
+        halted(batch).sum().backward()
+except ZeroDivisionError:
+    halted.zero_grad()
+
+def trained():
+    for name in [*nets] * 2:
+        train(name)
+    with torch.nn.utils.parametrize.cached():
+        assert nets["parametrized"].layers[0].weight is nets["parametrized"].layers[0].weight
+    local = lambda tensor: tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    assert fully_shard.state(nets["sharded"]) is not None
+    flat = lambda net: [number for each in net.state_dict().values() for number in local(each).flatten().tolist()]
+    return {name: flat(net) for name, net in nets.items()}
+"""
 
 
 @pytest.fixture
@@ -44,6 +125,10 @@ apart = distribute_tensor(whole + rank // 2, mesh["model"], [Shard(1)])
 tensors["short"] = distribute_tensor(whole[:1], mesh, [Shard(0), Shard(0)])
 tensors["scalar"] = distribute_tensor(torch.tensor(3), mesh, every[3])
 partial = DTensor.from_local(whole, mesh, [Partial(), Replicate()])
+def mapping_of(tensor):
+    for line in open("/proc/self/maps"):
+        if tensor.data_ptr() in range(*(int(edge, 16) for edge in line.split()[0].split("-"))):
+            return line
 model, optimiser = new_model(); train_step(model, optimiser)
 """)
     before = hosts.launches()
@@ -76,6 +161,11 @@ model, optimiser = new_model(); train_step(model, optimiser)
         hosts.run("assert isinstance(layer.weight, DTensor) and isinstance(layer.weight, torch.nn.Parameter)")
         back = hosts.pull("layer")
         assert type(back.weight) is torch.nn.Parameter and torch.equal(back.weight, layer.weight)
+
+        large = torch.randn(1024, 512).bfloat16()
+        hosts.push({"large": large}, sharding="(mesh, [Shard(0), Replicate()])")
+        hosts.run("large.mul_(2); assert 'memfd' in mapping_of(large.to_local()), 'it was copied'")
+        assert torch.equal(hosts.pull("large"), large * 2)
         """,
     )
     assert hosts.launches() == before
@@ -135,7 +225,7 @@ def test_show_has_the_whole_tensor_and_its_own_type(hosts):
 def test_training_goes_on_after_a_restart_and_from_a_save(hosts):
     hosts.restart()
     hosts.mend()
-    hosts.run(SHARDED)
+    hosts.run(SHARDED + MODELS)
     hosts.run("""
 def halving(group, bucket):
     future = dist.all_reduce(bucket.buffer().div_(2), group=group, async_op=True).get_future()
@@ -150,12 +240,14 @@ pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
 dead = dist.new_group(); dist.destroy_process_group(dead)
 flat = torch.zeros(6); view = flat[2:].view(2, 2).T; empty = torch.ones(0, 3)
 sharded = torch.nn.Parameter(rows.float()); (sharded * 2).sum().backward()
-from torch.distributed.fsdp import fully_shard
 fsdp = fully_shard(torch.nn.Linear(4, 4), mesh=mesh["data"]); fsdp(torch.ones(4)).sum().backward()
 bias, state = fsdp.bias, fsdp.state_dict()
+doubled = torch.nn.Identity()
+first_hook = doubled.register_forward_hook(lambda module, given, result: result * 2).id
 
 def outcome():
     assert bias.grad.full_tensor().tolist() == [1] * 4 and state["weight"].full_tensor().shape == (4, 4)
+    assert bias is fsdp.bias and doubled(1) == 2 and doubled.register_forward_hook(lambda *_: None).id > first_hook
     grad = model.module[0].weight.grad.sum().item()
     for _ in range(3):
         train_step(model, optimiser)
@@ -169,12 +261,19 @@ def outcome():
 """)
 
     def outcome():
-        hosts.run("result = outcome()")
-        return numpy.array(hosts.client.pull("result"))
+        hosts.run("result, weights = outcome(), trained()")
+        return numpy.array(hosts.client.pull("result")), hosts.client.pull("weights")
+
+    def assert_same_outcome():
+        result, weights = outcome()
+        numpy.testing.assert_allclose(result, expected, rtol=1e-4)
+        for own, before in zip(weights, expected_weights, strict=True):
+            for name in before:  # A new reducer may sum in another order.
+                numpy.testing.assert_allclose(own[name], before[name], rtol=0, atol=1e-6, err_msg=name)
 
     saved = hosts.user("save")
     assert "`dead`: it holds a process group" in saved.stdout + saved.stderr
-    assert "`fsdp`: it holds a fully sharded model" in saved.stdout + saved.stderr
+    assert (saved.stdout + saved.stderr).count("Left out") == 1, saved.stderr
     (save,) = hosts.user.home.glob("saves/*/*")
     index = json.loads(numpy.load(save / "host-0.npz")["index.json"])
     arrays = {array["path"]: (array["dtype"], array["shape"]) for array in index["arrays"].values()}
@@ -182,11 +281,16 @@ def outcome():
     # Each host has the weights, their gradients and Adam's two moments, and they are written once.
     assert sum(file.stat().st_size for file in save.iterdir()) < 5 * 4 * 600 * 600 + (1 << 20)
 
-    expected = outcome()
+    expected, expected_weights = outcome()
     hosts.user("restore")
     hosts.user("restart", "--keep")
-    numpy.testing.assert_allclose(outcome(), expected, rtol=1e-4)
+    assert_same_outcome()
     hosts.user("restart")
     hosts.user("restore")
-    numpy.testing.assert_allclose(outcome(), expected, rtol=1e-4)
+    assert_same_outcome()
+    hosts.run("""
+for net in (halted, twin):
+    net(batch).sum().backward()
+assert all(a.grad.to_local().equal(b.grad.to_local()) for a, b in zip(halted.parameters(), twin.parameters()))
+""")
     hosts.assert_in_step()

@@ -19,7 +19,7 @@ from ..compat.jax_values import jitted_parts
 from ..frameworks.readiness import is_ready_by
 from ..transfer import arrays, classes
 from ..transfer.fingerprint import CACHED_FUNCTION, look_up
-from ..transfer.pickling import PYTHON, with_globals
+from ..transfer.pickling import PYTHON, reduce_odd_module, with_globals
 from . import format
 from .format import LeftOut
 from .torch_pickling import TorchContents, name_arrays
@@ -69,6 +69,21 @@ class _Namespace:
         return format.namespace, ()
 
 
+class _Globals:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __reduce__(self) -> Any:
+        return vars, (self._module,)
+
+
+def _torch_module_of(function: FunctionType) -> ModuleType | None:
+    """PyTorch's hooks are closures that read its modules' switches, so a copy of their globals would go stale."""
+    name = str(function.__globals__.get("__name__"))
+    module = sys.modules.get(name) if name.startswith("torch.") else None
+    return module if getattr(module, "__dict__", None) is function.__globals__ else None
+
+
 class Saver(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, contents: Contents) -> None:
         self.file = io.BytesIO()
@@ -96,6 +111,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
             return format.imported, name
         if kind is getattr(sys.modules.get("numpy"), "memmap", None) and value.filename:
             return _reduce_mapped(value)
+        if (module := reduce_odd_module(value)) is not None:
+            return module
         if kind is CodeType:
             if not os.path.isfile(value.co_filename) and (lines := linecache.getlines(value.co_filename)):
                 self._contents.sources[value.co_filename] = "".join(lines)
@@ -117,6 +134,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
             return format.begin_class, (classes.is_copy(value), *arguments), content, None, None, format.finish_class
         if kind is FunctionType and reduced is not NotImplemented and value.__globals__ is self._contents.namespace:
             reduced, _ = with_globals(reduced, self._namespace)
+        elif kind is FunctionType and reduced is not NotImplemented and (home := _torch_module_of(value)) is not None:
+            reduced, _ = with_globals(reduced, _Globals(home))
         return reduced
 
     def _reduce_jaxs(self, value: Any) -> Any:

@@ -73,6 +73,7 @@ def before_loading(values: dict[str, Any], is_for_restart: bool) -> dict[str, An
         "imported_objects": _imported_objects(values),
         "devices": local_devices(),
         "process_groups": torch_state.describe_groups(),
+        "torch_hooks": torch_state.hooks_made(),
     }
     if hasattr(sys.modules.get("jax"), "config"):
         found["jax_options"] = options.changed(lasting)
@@ -94,6 +95,8 @@ def prepare(found: dict[str, Any]) -> None:
         os.chdir(found["folder"])
     if found.get("process_groups"):
         torch_state.make_groups(found["process_groups"])
+    if found.get("torch_hooks"):
+        torch_state.number_hooks_from(found["torch_hooks"])
     if "jax_options" not in found:
         return
     jax = importlib.import_module("jax")

@@ -7,20 +7,15 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from ..compat.torch_values import group_finder
+from ..compat.torch_fsdp import fully_sharded
+from ..compat.torch_values import data_parallel_state, group_finder, hook_reader
 from ..transfer import global_tensors, tensors
-from ..transfer.arrays import instance_of
+from ..transfer.arrays import instance_of, is_freed
 from . import format
 from .format import LeftOut
 
-FULLY_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
+UNPICKLED = "it holds a fully sharded model, which can't be pickled; keep its `state_dict()`"
 DEEPEST_NAMED = 12
-
-
-def _span(tensor: Any) -> int:
-    """The bytes of storage that it needs."""
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 class TorchContents:
@@ -43,9 +38,9 @@ class TorchContents:
 
     def _storage_of(self, tensor: Any) -> Any:
         storage, torch = tensor.untyped_storage(), sys.modules["torch"]
-        if (size := storage.nbytes()) < _span(tensor):
+        if is_freed(tensor):
             raise LeftOut("it holds a tensor whose memory has been freed")
-        if (key := (storage.data_ptr(), size)) not in self._storages:
+        if (key := (storage.data_ptr(), size := storage.nbytes())) not in self._storages:
             dtype = torch.uint8 if size % tensor.element_size() else tensor.dtype
             whole = torch.empty(0, dtype=dtype, device="cpu").set_(storage)
             is_all = tensor.is_contiguous() and whole.numel() == tensor.numel()
@@ -69,12 +64,16 @@ class TorchContents:
     def _reduce_tensor(self, tensor: Any, number: Callable[[Any], int]) -> Any:
         torch = sys.modules["torch"]
         grad = tensor.grad if tensor.is_leaf else None
+        hooks = (tensor.is_leaf and hook_reader.use(lambda read: read(tensor))) or {}
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         kind = tensor.requires_grad, tensors.is_parameter(tensor)
         made: tuple[Any, ...]
         if is_plain and tensors.has_numpy_form(tensor) and not (tensor.is_conj() or tensor.is_neg()):
             layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-            made = format.tensor, (number(self._storage_of(tensor)), *layout, *kind)
+            if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP fills it for each pass.
+                made = format.freed_tensor, (tensor.untyped_storage(), *layout, *kind)
+            else:
+                made = format.tensor, (number(self._storage_of(tensor)), *layout, *kind)
         elif tensors.is_dtensor(tensor):
             placing = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
             made = format.dtensor, (global_tensors.local_of(tensor), *placing, *kind)
@@ -84,22 +83,45 @@ class TorchContents:
             return type(tensor), (tensor.global_tensor, tensor.mesh_shape, tensor.partition_spec)
         else:  # PyTorch's own way drops the gradient.
             made = tensor.__reduce_ex__(5)
-            return (*made, ({}, grad), None, None, format.finish_tensor) if len(made) == 2 else made
-        return *made, (dict(vars(tensor)), grad), None, None, format.finish_tensor
+            return (*made, ({}, grad, *hooks.items()), None, None, format.finish_tensor) if len(made) == 2 else made
+        return *made, (dict(vars(tensor)), grad, *hooks.items()), None, None, format.finish_tensor
 
     def reduce(self, value: Any, number: Callable[[Any], int]) -> Any:
         """`None` for a value that is not PyTorch's, or needs no help."""
         if tensors.is_tensor(value):
             return self._reduce_tensor(value, number)
+        if instance_of(value, "torch", "UntypedStorage") and value.device.type == "cpu" and not value.nbytes():
+            return type(value), ()
         if instance_of(value, "torch.distributed", "ProcessGroup"):
             return format.process_group, (_name_of(value),)
         if instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
-            return *value.__reduce_ex__(5)[:3], None, None, format.finish_data_parallel
+            return object.__new__, (type(value),), data_parallel_state(value), None, None, format.finish_data_parallel
         if instance_of(value, "torch.optim", "Optimizer"):
             return _reduce_optimiser(value)
-        if any(instance_of(value, "torch.distributed.fsdp", name) for name in FULLY_SHARDED):
-            raise LeftOut("it holds a fully sharded model, which can't be pickled; keep its `state_dict()`")
+        if instance_of(value, "torch.distributed.fsdp", "FSDPModule"):
+            return _reduce_fully_sharded(value)
+        if instance_of(value, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+            raise LeftOut(UNPICKLED)
+        if _is_parametrized(value):
+            return object.__new__, (type(value),), _state_of(value)
         return None
+
+
+def _is_parametrized(value: Any) -> bool:
+    return instance_of(value, "torch.nn", "Module") and sys.modules["torch"].nn.utils.parametrize.is_parametrized(value)
+
+
+def _state_of(module: Any) -> Any:
+    """One under `weight_norm` or the like refuses to give it, since only cloudpickle can hold its class."""
+    return sys.modules["torch.nn"].Module.__getstate__(module) if _is_parametrized(module) else module.__getstate__()
+
+
+def _reduce_fully_sharded(module: Any) -> Any:
+    """Its class's own `__new__` makes a module of the class from before `fully_shard`."""
+    attributes = _state_of(module)
+    if (state := fully_sharded.use(lambda access: access.take_apart(module, attributes))) is None:
+        raise LeftOut(UNPICKLED)
+    return object.__new__, (type(module),), state, None, None, format.finish_fully_sharded
 
 
 def _reduce_optimiser(optimiser: Any) -> Any:

@@ -1,7 +1,8 @@
-"""What cells set up in PyTorch besides variables: process groups, the default dtype and random numbers."""
+"""What cells set up in PyTorch besides variables: process groups, hooks' numbers, the default dtype, random numbers."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from importlib import import_module
 from typing import Any
@@ -22,6 +23,17 @@ def describe_groups() -> Any:
 def make_groups(found: Any) -> None:
     import_module("torch.distributed")
     import_module(GROUPS, __package__).groups.make_again(found)
+
+
+def hooks_made() -> int:
+    return int(getattr(getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None), "next_id", 0))
+
+
+def number_hooks_from(first: int) -> None:
+    """A new hook with the number of a restored one would take its place."""
+    with contextlib.suppress(ImportError):  # The variables may not need PyTorch.
+        handle = import_module("torch.utils.hooks").RemovableHandle
+        handle.next_id = max(handle.next_id, first)
 
 
 def generators() -> tuple[bytes, int | None] | None:

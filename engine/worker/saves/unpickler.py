@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import jax_values, torch_values
+from ..compat.torch_fsdp import FullySharded, fully_sharded
 from ..transfer import arrays, classes, global_tensors, pickling, tensors
 from . import format
 from .archive import Archives
@@ -23,6 +24,7 @@ class Loader:
         self._originals: set[type] = set()
         self._lent: list[str] = []
         self._storages: dict[int, Any] = {}
+        self._fully_sharded: list[Any] = []
 
     def lend(self, values: dict[str, Any]) -> None:
         """Unpickling runs classes' own code, which may need these globals before they are set for good."""
@@ -40,7 +42,11 @@ class Loader:
             def find_class(self, module: str, name: str) -> Any:
                 return getattr(loader, name) if module == format.MODULE else super().find_class(module, name)
 
-        return dict(Unpickler(io.BytesIO(data)).load())
+        self._fully_sharded = []
+        values = dict(Unpickler(io.BytesIO(data)).load())
+        if self._fully_sharded:
+            _fsdp().settle(self._fully_sharded)
+        return values
 
     def namespace(self) -> dict[str, Any]:
         return self._namespace
@@ -121,6 +127,11 @@ class Loader:
         made = empty.set_(self._storages[number], offset, shape, stride) if all(shape) else empty.view(shape).clone()
         return tensors.finished(made, *kind)
 
+    def freed_tensor(self, storage: Any, dtype: Any, offset: int, shape: Any, stride: Any, *kind: bool) -> Any:
+        made = importlib.import_module("torch").empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
+        storage.resize_(0)
+        return tensors.finished(made, *kind)
+
     def xla_tensor(self, shards: dict[str, Any], spec: str, shape: Any, *kind: bool) -> Any:
         device = importlib.import_module("torch_xla").device()
         if not spec:
@@ -137,15 +148,23 @@ class Loader:
         whole = make(local.detach(), mesh, placements, run_check=False, shape=shape, stride=stride)
         return tensors.finished(whole, *kind)
 
-    def finish_tensor(self, tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
-        attributes, grad = state
+    def finish_tensor(self, tensor: Any, state: tuple[Any, ...]) -> None:
+        attributes, grad, *hooks = state
         vars(tensor).update(attributes)
         if grad is not None:
             tensor.grad = grad
+        for name, each in hooks:
+            setattr(tensor, name, each)
+
+    def finish_fully_sharded(self, module: Any, state: tuple[Any, ...]) -> None:
+        attributes, *registered = state
+        module.__setstate__(attributes)
+        _fsdp().register(module, *registered)
+        self._fully_sharded.append(module)
 
     def finish_data_parallel(self, model: Any, state: dict[str, Any]) -> None:
         model.__setstate__(state)
-        torch_values.register_hooks_again(model)
+        torch_values.start_reducer_afresh(model)
 
     def process_group(self, name: str) -> Any:
         importlib.import_module("torch.distributed")
@@ -155,6 +174,12 @@ class Loader:
 
     def jitted(self, function: Any, options: Any) -> Any:
         return jax_values.jitted(function, options)
+
+
+def _fsdp() -> FullySharded:
+    if (access := fully_sharded()) is None:
+        raise ValueError("it holds a model under `fully_shard`, of another version of PyTorch")
+    return access
 
 
 @functools.cache
