@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
@@ -101,9 +102,11 @@ def alone(ours):
 
 
 def at_scale(user):
-    program, rows, least = scale.build_engines(), [], None
-    for hosts in (64, 256, 1024, 2048):
-        registered, cell, cpu, memory, pss = scale.measure(user, program, hosts)
+    program, rows, least, sizes = scale.build_engines(), [], None, (64, 256, 1024, 2048)
+    # In turns, so that the machine's changing pace touches all sizes alike.
+    rounds = [{hosts: scale.measure(user, program, hosts) for hosts in sizes} for _ in range(5)]
+    for hosts in sizes:
+        registered, cell, cpu, memory, pss = map(median, zip(*(each[hosts] for each in rounds), strict=True))
         figures = [f"{hosts:,}", seconds(registered), seconds(cell), f"{cpu * 1e6:.0f} µs", f"{memory / 1000:.0f} KB"]
         least = least or cpu
         target = (

@@ -4,6 +4,7 @@ import json
 import resource
 import statistics
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from local_slice import wait_for
 
 import tpukernel
 
-CELLS = 200
+# Hosts times cells, so that every size is measured for about as long.
+ANSWERS = 150_000
 
 
 def build_engines():
@@ -26,7 +28,7 @@ def usual_file_limit():
 
 
 def measure(user, engines_program, hosts):
-    profile = user.folder / f"scale-{hosts}"
+    profile = Path(tempfile.mkdtemp(dir=user.folder))
     flags = ["--profile-dir", profile, "--state-dir", profile / "state", "--hosts", hosts]
     processes = [user.start("controller", *flags, stdout=subprocess.DEVNULL, preexec_fn=usual_file_limit)]
     controller = [processes[0].pid]
@@ -40,11 +42,11 @@ def measure(user, engines_program, hosts):
             wait_for(lambda: all(host["state"] == "idle" for host in slice.status()["hosts"]), "every engine")
             registered = time.perf_counter() - start
             before, times = meters.cpu_seconds(controller), []
-            for _ in range(CELLS):
+            for _ in range(cells := ANSWERS // hosts):
                 start = time.perf_counter()
                 assert slice.run("print('hello')", quiet=True).text == f"[0-{hosts - 1}] hello\n"
                 times.append(time.perf_counter() - start)
-            cpu = (meters.cpu_seconds(controller) - before) / CELLS
+            cpu = (meters.cpu_seconds(controller) - before) / cells
             return (
                 registered,
                 statistics.median(times),
