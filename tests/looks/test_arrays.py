@@ -92,6 +92,10 @@ def test_values_statistics_and_slices_equal_numpys(hosts, seed):
         pulled, part = hosts.pull(f"drawn{index}"), np.asarray(eval(f"whole{index}"))
         assert (pulled.dtype, pulled.shape, pulled.tobytes()) == (part.dtype, part.shape, part.tobytes()), index
         assert_shows(hosts, f"drawn{index}", part)
+    if part.size and "None" not in index:
+        index += draw_index(dice, part.shape)
+        pulled, part = hosts.pull(f"drawn{index}"), np.asarray(eval(f"whole{index}"))
+        assert (pulled.shape, pulled.tobytes()) == (part.shape, part.tobytes()), index
     assert launches(hosts) == before
 
 
@@ -109,6 +113,9 @@ def test_the_pictures_show_ranks_not_process_indexes_and_where_the_values_are(ho
     rows = ["." * 32 + "@" * 32, *["." * 64] * 6, "!" + "." * 63]
     assert "from . at 0 to @ at 8, and ! where not finite:\n" + "".join(f"  {row}\n" for row in rows) in text
     assert len(html) < 100_000
+    before = launches(hosts)
+    assert f"infinite, on rank {RANK_OF_PROCESS[3]}. The first is at [8, 0]" in hosts.show("large[1][-9:]")
+    assert launches(hosts) == before
     assert "only the 50% of it that is on ranks 0-1" in hosts.show("large", targets="0-1")
     hosts.run("del large")
 
@@ -165,6 +172,11 @@ def test_a_pytree_is_a_table_that_marks_what_is_large_and_replicated(either_kern
     assert "min 3, max 3" in either_kernel.run("%pxshow tree['<b>'] + 1").text
     assert "`%pxshow NAME`" in either_kernel.cell("np.asarray(tree['layers'][0])", status="error").text
     either_kernel.cell("del tree")
+
+
+def test_a_nan_that_is_a_plain_number_is_found_in_a_pytree(hosts):
+    hosts.run("logged = {'rate': 0.5, 'w': np.ones(2), 'loss': float('nan')}")
+    assert "Not finite: logged['loss']." in hosts.show("logged")
 
 
 def test_shards_that_are_equal_each_count(hosts):

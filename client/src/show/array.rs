@@ -83,13 +83,13 @@ fn corners(shape: &[u64], details: &[(&Ranks, &Detail)]) -> String {
     title + &text::table(&rows)
 }
 
-fn add_figures(page: &mut Page, array: &Merged, read: &Statistics) {
+fn add_figures(page: &mut Page, array: &Merged, read: &Statistics, is_on_all_hosts: bool) {
     let [min, max, mean, norm] = read.figures(6);
     let of = if array.form.dtype.starts_with("complex") { "Of the magnitudes: " } else { "" };
     if read.bad() == 0 {
         return page.line(&format!("{of}min {min}, max {max}, mean {mean}, norm {norm}, no NaN"));
     }
-    let ranks = if array.form.spans && array.form.device_bytes != Some(array.form.bytes) {
+    let ranks = if array.form.spans && !(is_on_all_hosts && array.form.device_bytes == Some(array.form.bytes)) {
         format!(", on {}", array.bad_ranks.named())
     } else {
         String::new()
@@ -136,7 +136,7 @@ pub fn page(expression: &str, array: &Merged, details: &[(&Ranks, &Detail)]) -> 
     } else if !form.spans && first_ranks.len() > 1 {
         page.line(&format!("It is equal on {}.", first_ranks.named()));
     }
-    add_figures(&mut page, array, read);
+    add_figures(&mut page, array, read, details.iter().all(|(_, detail)| !detail.held.is_empty()));
     page.preformatted(&corners(&form.shape, details));
     if form.size() < 2 {
         return page;

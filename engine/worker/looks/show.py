@@ -78,6 +78,8 @@ def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
     waiting, entered = [("", root)], {}
     while waiting:
         path, value = waiting.pop()
+        if type(value) is float and math.isnan(value):  # Other plain numbers are mostly settings.
+            value = numpy.asarray(value)
         if type(value) in trees.SIMPLE:
             continue
         if (array := _as_array(value)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,14 +33,14 @@ def _key(node: ast.expr | None) -> Any:
 
 
 def look_up(namespace: Mapping[str, Any], node: ast.expr, *, takes_parts: bool = False) -> Any:
-    """Raises `SyntaxError` for what would have to be computed. With `takes_parts`, a last index may give a `Part`."""
+    """Raises `SyntaxError` for what would have to be computed. With `takes_parts`, indexes may give a `Part`."""
     if isinstance(node, ast.Name):
         if node.id not in namespace:
             raise NameError(f"name '{node.id}' is not defined")
         return namespace[node.id]
     if not isinstance(node, ast.Attribute | ast.Subscript):
         raise SyntaxError
-    owner = look_up(namespace, node.value)
+    owner = look_up(namespace, node.value, takes_parts=takes_parts and isinstance(node, ast.Subscript))
     # Indexing or transposing an array that spans hosts can be a collective.
     if isinstance(node, ast.Attribute):
         if arrays.is_jax_array(owner) and node.attr not in ("shape", "dtype", "ndim", "size", "nbytes"):
@@ -48,6 +49,10 @@ def look_up(namespace: Mapping[str, Any], node: ast.expr, *, takes_parts: bool =
             raise SyntaxError
         return getattr(owner, node.attr)
     key, inner = _key(node.slice), without_wrapper(owner)
+    if isinstance(owner, Part):
+        return owner.part(key)
+    if isinstance(owner, collections.defaultdict) and key not in owner:  # Asking for it would add it.
+        raise KeyError(key)
     if not (arrays.is_jax_array(inner) or global_tensors.is_elsewhere(inner)):
         return owner[key]
     if key is ...:

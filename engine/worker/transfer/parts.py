@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ..compat.jax_launches import key_bits
 from .replicas import Box, box_of, on_host
+
+# What an index takes of an axis. `None` adds one.
+Step = int | range | None
 
 
 def _as_slice(indexes: range) -> slice:
@@ -21,15 +25,16 @@ def _within(taken: range, start: int, stop: int) -> tuple[int, int]:
     return first, after
 
 
-def _steps(index: tuple[Any, ...], shape: tuple[int, ...]) -> list[int | range | None]:
-    """What an index takes of each axis, as NumPy has it. `None` adds an axis."""
+def _steps(index: Any, shape: tuple[int, ...]) -> list[Step]:
+    """As NumPy has it."""
+    index = index if type(index) is tuple else (index,)
     if not all(each is None or each is ... or type(each) in (int, slice) for each in index):
         raise SyntaxError
     named = sum(type(each) in (int, slice) for each in index)
     if named > len(shape) or index.count(...) > 1:
         raise IndexError(f"too many indices for an array of shape {shape}")
     at = index.index(...) if ... in index else len(index)
-    steps: list[int | range | None] = []
+    steps: list[Step] = []
     lengths = iter(shape)
     for each in (*index[:at], *[slice(None)] * (len(shape) - named), *index[at + 1 :]):
         try:
@@ -45,9 +50,31 @@ class Part:
     def __init__(self, whole: Any, index: Any = ()) -> None:
         self.array = key_bits(whole)
         self.dtype = self.array.dtype
-        self._steps = _steps(index if type(index) is tuple else (index,), whole.shape)
-        self._steps += map(range, self.array.shape[whole.ndim :])
+        self._key_shape = self.array.shape[whole.ndim :]
+        self._take(_steps(index, whole.shape))
+
+    def _take(self, steps: list[Step]) -> None:
+        self._steps = [*steps, *map(range, self._key_shape)]
         self.shape = tuple(1 if step is None else len(step) for step in self._steps if not isinstance(step, int))
+
+    def part(self, index: Any) -> Part:
+        """A part of this part, as in `w[0][:2]`."""
+        own, steps = iter(self._steps), list[Step]()
+        for further in _steps(index, self.shape[: len(self.shape) - len(self._key_shape)]):
+            if further is None:
+                steps.append(None)
+                continue
+            while isinstance(step := next(own), int):
+                steps.append(step)
+            if step is not None:
+                steps.append(step[further] if isinstance(further, int) else step[_as_slice(further)])
+            elif isinstance(further, range):
+                if not further:  # No step stands for an added axis that is empty.
+                    raise SyntaxError
+                steps.append(None)
+        part = copy.copy(self)
+        part._take([*steps, *(step for step in own if isinstance(step, int))])
+        return part
 
     def place(self, box: Box) -> tuple[Box, tuple[Any, ...]] | None:
         """Where a shard's elements lie in this part, and the index that takes them from it, if it has any."""
