@@ -149,6 +149,47 @@ def test_the_plot_never_waits_for_a_device_and_a_plotted_loop_stops_together(hos
     hosts.run("del w")
 
 
+def test_the_rate_is_that_of_the_devices_where_the_loop_runs_ahead_of_them(either_kernel, tmp_path):
+    def rate():
+        return float((re.findall(r"(\S+) steps/s", cell.text) or ["inf"])[-1])
+
+    either_kernel.cell(
+        "slow = jax.jit(lambda w: (jnp.tanh(w @ w.T) @ w).mean())\n"
+        "held = spread(np.zeros((512, 512), 'float32'), 'hosts')\nslow(held).block_until_ready();"
+    )
+    code = f"if rank:\n    {until_file(tmp_path / 'go')}for loss in [slow(held)] * 3: pass\nfloat(loss); del held"
+    cell = either_kernel.begin(code, "--plot loss")
+    try:
+        cell.wait_for("3 steps, ")
+        either_kernel.until(lambda: rate() <= 10, "rank 0's devices to have waited")
+    finally:
+        (tmp_path / "go").touch()
+    assert cell.wait().status == "ok" and rate() < 100, cell.text
+
+
+def test_what_an_earlier_cell_left_is_not_drawn_as_this_ones(hosts):
+    hosts.run("seldom, total = float('nan'), 10")
+    code = "lr = 8\nfor step in range(5):\n    loss = step\n    if step > 2: seldom = lr = step; total += 1"
+    text, _ = chart(hosts.run(code, plot="loss,seldom,lr,total", quiet=True))
+    assert "not finite" not in text and "seldom: last 4, min 3, max 4\n" in text, text
+    assert "lr: last 4, min 3, max 8\n" in text and "total: last 12, min 10, max 12\n" in text
+
+
+def test_a_global_may_be_declared_after_a_plotted_loop(hosts):
+    code = "def fit():\n    for loss in (1, 2): pass\n    global best\n    best = loss\nfit()"
+    assert "loss: last 2," in chart(hosts.run(code, plot="loss,best", quiet=True))[0]
+
+
+def test_looking_adds_no_key_to_a_defaultdict(hosts):
+    hosts.run("import collections; metrics = collections.defaultdict(float)")
+    code = "for step in range(4):\n    if step > 1: metrics['late'] = step"
+    assert "last 3, min 2," in chart(hosts.run(code, plot="metrics['late'],metrics['typo']", quiet=True))[0]
+    for look in (hosts.show, hosts.pull):
+        with pytest.raises(tpukernel.Error, match="typo"):
+            look("metrics['typo']")
+    assert hosts.pull("metrics") == {"late": 3}
+
+
 def test_the_profile_of_a_running_cell_names_the_slow_host_and_xprof_loads_every_host(owner, training):
     from xprof import profile_plugin
     from xprof.convert import raw_to_tool_data

@@ -30,9 +30,9 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 IMPORTS = (ast.Import, ast.ImportFrom)
 Loop = ast.For | ast.AsyncFor | ast.While
-# Is given a loop's place, and the names to note in it, each with whether the loop sets it. Gives the numbers of its
-# notes: for a pass, then for each name.
-Register = Callable[[str, dict[str, bool]], list[int]]
+# Is given a loop's place, the names to note in it, each with whether the loop sets it, and those that count only once
+# it has. Gives the numbers of its notes: for a pass, for each name, then for each of the latter's assignments.
+Register = Callable[[str, dict[str, bool], list[str]], list[int]]
 
 
 def root_of(name: str) -> str:
@@ -55,6 +55,29 @@ def _sets(node: ast.AST, name: str) -> bool:
 
 def _loops_in(node: ast.AST) -> list[Loop]:
     return [each for each in _own_nodes(node) if isinstance(each, LOOPS) and each is not node]
+
+
+def _is_left_over(cell: ast.AST, loop: Loop, name: str) -> bool:
+    """Whether its value is an earlier cell's until one of the loop's plain assignments has run."""
+    assignments = [each for each in _own_nodes(loop) if isinstance(each, ast.Assign) and _sets(each, name)]
+    theirs = {node for each in assignments for node in ast.walk(each)}
+    others = (each for each in _own_nodes(cell) if isinstance(each, ast.expr) and each not in theirs)
+    end = loop.end_lineno or loop.lineno
+    return bool(assignments) and not any(each.lineno <= end and _sets(each, name) for each in others)
+
+
+def _after_assignments(loop: Loop, name: str, code: str) -> None:
+    for node in list(_own_nodes(loop)):
+        for block in (each for _, each in ast.iter_fields(node) if isinstance(each, list)):
+            for at, each in reversed(list(enumerate(block))):
+                if isinstance(each, ast.Assign) and _sets(each, name):
+                    block[at + 1 : at + 1] = _placed_at(each, code)
+
+
+def _declared_after(scope: ast.AST, loop: Loop) -> set[str]:
+    """To name one of these in the loop would be a `SyntaxError`."""
+    declarations = (each for each in _own_nodes(scope) if isinstance(each, ast.Global | ast.Nonlocal))
+    return {name for each in declarations if each.lineno > (loop.end_lineno or loop.lineno) for name in each.names}
 
 
 def _placed_at(statement: ast.stmt, code: str) -> list[ast.stmt]:
@@ -99,11 +122,13 @@ class LoopNotes(ast.NodeTransformer):
         self._originals: list[ast.Module] = []
         self._swapped: dict[CodeType, CodeType] = {}
 
-    def _add(self, loop: Loop, names: dict[str, bool], place: str) -> None:
-        numbers = self._register(f"the loop at {place.format(line=loop.lineno)}", names)
-        calls = zip(numbers, ["", *map(root_of, names)], strict=True)
-        code = "".join(f"try: {self._notes}[{number}]({root})\nexcept NameError: pass\n" for number, root in calls)
-        notes = _placed_at(loop.body[-1], code)
+    def _add(self, loop: Loop, names: dict[str, bool], place: str, left_over: list[str]) -> None:
+        numbers = self._register(f"the loop at {place.format(line=loop.lineno)}", names, left_over)
+        arguments = zip(numbers, ["", *map(root_of, names), *[""] * len(left_over)], strict=True)
+        calls = [f"try: {self._notes}[{number}]({root})\nexcept NameError: pass\n" for number, root in arguments]
+        notes = _placed_at(loop.body[-1], "".join(calls[: len(names) + 1]))
+        for name, call in zip(left_over, calls[len(names) + 1 :], strict=True):
+            _after_assignments(loop, name, call)
         # A pass counts once it has set one of them, however it then ends.
         statements = ((at, each) for at, each in enumerate(loop.body) if not isinstance(each, SCOPES))
         setting = (at for at, each in statements if any(_sets(each, name) for name in names))
@@ -121,7 +146,12 @@ class LoopNotes(ast.NodeTransformer):
         setting = {name: [loop for loop in _loops_in(scope) if _sets(loop, name)] for name in self._names}
         loops = dict.fromkeys(loop for name in sought for loop in setting[name])
         for loop in loops:
-            self._add(loop, {name: bool(own) for name, own in setting.items() if loop in own or not own}, place)
+            names = {name: bool(own) for name, own in setting.items() if loop in own or not own}
+            if isinstance(scope, ast.Module):
+                self._add(loop, names, place, [name for name in names if _is_left_over(scope, loop, name)])
+            else:
+                barred = _declared_after(scope, loop)
+                self._add(loop, {name: own for name, own in names.items() if root_of(name) not in barred}, place, [])
         return bool(loops)
 
     def _add_to_functions(self, tree: ast.Module) -> bool:
@@ -164,7 +194,7 @@ class LoopNotes(ast.NodeTransformer):
         if not self._add_to_scope(tree, "line {line}", self._names):
             # They may call something that sets them.
             for loop in (loop for loop in loops if not _loops_in(loop)):
-                self._add(loop, dict.fromkeys(self._names, False), "line {line}")
+                self._add(loop, dict.fromkeys(self._names, False), "line {line}", [])
         if self._sought:
             original = copy.deepcopy(tree)
             if self._add_to_functions(tree):

@@ -6,6 +6,7 @@ import ast
 import builtins
 import collections
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from .loop_notes import LoopNotes, root_of
 from .series import Series
 
 MOST_NAMES, MOST_LOOPS, KEPT_CELLS = 12, 4, 8
-PERIOD = 0.25
+PERIOD, SHORTEST_PAUSE = 0.25, 0.01
 # The rate of a running loop is that of this many periods.
 RATE_PERIODS = 20
 # After its cell, for the values that devices still compute. The client waits less long.
@@ -28,8 +29,11 @@ LAST_PATIENCE, FINAL_PATIENCE = 60.0, 3.0
 
 
 class _Loop:
-    def __init__(self, place: str, names: dict[str, bool]) -> None:
+    def __init__(self, place: str, names: dict[str, bool], on_first_pass: Callable[[], None]) -> None:
+        self._on_first_pass = on_first_pass
         self.place, self.sets, self.series = place, names, [Series(name) for name in names]
+        # The names whose values are still those of an earlier cell.
+        self.left_over: set[str] = set()
         self.steps, self._first_time, self._last_time = 0, 0.0, 0.0
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=RATE_PERIODS)
 
@@ -37,6 +41,7 @@ class _Loop:
         self._last_time = time.monotonic()
         if not self.steps:
             self._first_time = self._last_time
+            self._on_first_pass()
         self.steps += 1
 
     def noter(self, series: Series) -> Callable[[Any], None]:
@@ -45,6 +50,8 @@ class _Loop:
         is_plain = root == series.name
 
         def note(value: Any) -> None:
+            if series.name in self.left_over:
+                return
             try:
                 series.note(self.steps - 1, value if is_plain else paths.look_up({root: value}, path))
             except (AttributeError, LookupError):  # It may come at a later step.
@@ -57,7 +64,7 @@ class _Loop:
         return note
 
     def note_time(self) -> None:
-        if self.steps:
+        if self.steps and (not self._recent or time.monotonic() - self._recent[-1][1] >= PERIOD):
             self._recent.append((self.steps, time.monotonic()))
 
     def drawn(self, set_elsewhere: set[str]) -> list[Series]:
@@ -65,14 +72,21 @@ class _Loop:
         seen = (each for each in self.series if each.is_seen)
         return [each for each in seen if self.sets[each.name] or each.name not in set_elsewhere or each.has_changed()]
 
-    def as_json(self, has_ended: bool, set_elsewhere: set[str]) -> dict[str, Any]:
+    def _rate(self, has_ended: bool) -> float | None:
         steps, seconds, recent = self.steps - 1, self._last_time - self._first_time, list(self._recent)
         if not has_ended and recent and self.steps - recent[0][0] >= RATE_PERIODS:
-            steps, seconds = self.steps - recent[0][0], time.monotonic() - recent[0][1]
-        elif not has_ended and steps > 0:  # Slow steps, or a stall.
+            return (self.steps - recent[0][0]) / (time.monotonic() - recent[0][1])
+        if steps <= 0 or seconds <= 0:
+            return None
+        if not has_ended:  # Slow steps, or a stall.
             seconds = max(seconds, time.monotonic() - self._first_time - seconds / steps)
-        rate = steps / seconds if steps > 0 and seconds > 0 else None
-        series = [each.as_json() for each in self.drawn(set_elsewhere)]
+        # A loop that doesn't wait for its devices passes at the speed of launching, and they finish later.
+        behind = (each for each in self.series if each.unfinished_at > self._last_time)
+        of_devices = [each.steps_reached / (each.unfinished_at - self._first_time) for each in behind]
+        return min([steps / seconds, *of_devices])
+
+    def as_json(self, has_ended: bool, set_elsewhere: set[str]) -> dict[str, Any]:
+        rate, series = self._rate(has_ended), [each.as_json() for each in self.drawn(set_elsewhere)]
         return {"place": self.place, "steps": self.steps, "steps_per_second": rate, "series": series}
 
 
@@ -80,14 +94,16 @@ class _Plot:
     def __init__(self, names: list[str]) -> None:
         self.notes: list[Callable[..., None]] = []
         self.has_ended, self.is_read = threading.Event(), threading.Event()
-        self._names = names
+        self._names, self._news = names, threading.Event()
         self._failures: list[str] = []
         self._loops: list[_Loop] = []
 
-    def register(self, place: str, names: dict[str, bool]) -> list[int]:
-        loop, first = _Loop(place, names), len(self.notes)
+    def register(self, place: str, names: dict[str, bool], left_over: list[str]) -> list[int]:
+        loop, first = _Loop(place, names, self._news.set), len(self.notes)
         self._loops.append(loop)
         self.notes += [loop.note_pass, *map(loop.noter, loop.series)]
+        loop.left_over.update(left_over)
+        self.notes += [functools.partial(loop.left_over.discard, name) for name in left_over]
         return list(range(first, len(self.notes)))
 
     def attempt(self, step: Callable[[], None]) -> None:
@@ -103,8 +119,19 @@ class _Plot:
     def _read_ready(self) -> bool:
         return all([series.read_ready() for series in self._all_series()])  # noqa: C419 - each must be read
 
+    def end(self) -> None:
+        self.has_ended.set()
+        self._news.set()
+
     def keep_reading(self) -> None:
-        while not self.has_ended.wait(PERIOD):
+        """It looks more often when a loop has just begun, to see the pace of a short one's devices."""
+        pause = PERIOD
+        while not self.has_ended.is_set():
+            if self._news.wait(pause):
+                self._news.clear()
+                pause = SHORTEST_PAUSE
+                continue
+            pause = min(pause * 1.2, PERIOD)
             with _unguarded_transfers():
                 self._read_ready()
             for loop in list(self._loops):
@@ -112,7 +139,7 @@ class _Plot:
         deadline = time.monotonic() + LAST_PATIENCE
         with _unguarded_transfers():
             while not self._read_ready() and time.monotonic() < deadline:
-                time.sleep(0.01)
+                time.sleep(SHORTEST_PAUSE)
         for series in self._all_series():
             series.give_up()
         self.is_read.set()
@@ -171,7 +198,7 @@ def recording(shell: Shell, cell: int, names: list[str]) -> Iterator[None]:
         threading.Thread(target=plot.keep_reading, name="tpukernel-plot", daemon=True).start()
         yield
     finally:
-        plot.has_ended.set()
+        plot.end()
         vars(builtins).pop(built_in, None)
         shell.ast_transformers = [each for each in shell.ast_transformers if each is not notes]
         plot.attempt(notes.remove)

@@ -6,6 +6,7 @@ import collections
 import math
 import sys
 import threading
+import time
 from typing import Any
 
 from ..transfer import arrays
@@ -22,6 +23,8 @@ class Series:
         self.name = name
         self.problem: str | None = None
         self.is_seen = False
+        # The last time at which a device was found at work on a value, and the steps that it has reached since.
+        self.unfinished_at, self.steps_reached = -math.inf, 0
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         self._shift = 0
@@ -93,8 +96,10 @@ class Series:
         with self._reading:
             for _ in range(len(self._pending)):
                 step, array = self._pending[0]
+                self.steps_reached = step + 1
                 try:
                     if not array.is_ready():
+                        self.unfinished_at = time.monotonic()
                         return False
                     self._add(step, float(sys.modules["numpy"].asarray(array).item()))
                 except Exception:  # Another thread may donate it at any moment, with errors of many kinds.
