@@ -78,6 +78,13 @@ def test_nothing_is_replaced_unasked_or_written_outside_the_folder(three, tmp_pa
     assert files_in(outside) == {"mine": b"mine"}
 
 
+def test_the_parent_of_a_link_is_that_of_where_it_leads(three, tmp_path):
+    three.run("os.symlink('out/deep', 'latest'); write('own.log', b'another')")
+    for number, path in enumerate(["latest/../own.log", "latest/../o*.log"]):
+        three("fetch", path, "-t", 1, "--to", tmp_path / str(number))
+        assert files_in(tmp_path / str(number)) == {"1/own.log": b"rank 1"}
+
+
 def test_what_cannot_be_fetched_is_named(three, tmp_path):
     three.run(
         "os.mkdir('odd'); os.mkfifo('odd/pipe'); os.symlink('..', 'odd/loop'); os.symlink('gone', 'odd/dangling')\n"

@@ -33,13 +33,22 @@ def describe(source: str, name: str) -> dict[str, Any]:
     return {"source": source, "name": name, "size": size, "sha256": hashed.hexdigest(), "mode": mode}
 
 
+def _absolute(path: str | Path) -> str:
+    """After a link, `..` is the parent of where that leads. `abspath` alone would name another file."""
+    parts = Path(path).parts
+    if ".." not in parts:
+        return os.path.abspath(path)
+    after = len(parts) - parts[::-1].index("..")
+    return os.path.join(os.path.realpath(Path(*parts[:after])), *parts[after:])
+
+
 def _matches(typed: str) -> tuple[Path, Iterator[str]]:
     """The folder that names start at, and what the path means. As with `cp`, a folder keeps its own name."""
     path = os.path.expanduser(typed)
     if os.path.lexists(path):
-        return Path(os.path.abspath(path)).parent, iter([path])
+        return Path(_absolute(path)).parent, iter([path])
     fixed = itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts)
-    return Path(os.path.abspath(Path(*fixed))), glob.iglob(path, recursive=True)
+    return Path(_absolute(Path(*fixed))), glob.iglob(path, recursive=True)
 
 
 def _files_in(path: str, warnings: list[str], walked: set[str]) -> Iterator[str]:
@@ -60,7 +69,7 @@ def _sources(paths: list[str], warnings: list[str]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for typed in paths:
         (base, matches), walked, is_empty = _matches(typed), set[str](), True
-        for source in (each for match in matches for each in _files_in(os.path.abspath(match), warnings, walked)):
+        for source in (each for match in matches for each in _files_in(_absolute(match), warnings, walked)):
             name, is_empty = os.path.relpath(source, base), False
             if sources.setdefault(name, source) != source:
                 raise Refusal(f"{sources[name]} and {source} would both be `{name}`", "fetch them to different folders")
