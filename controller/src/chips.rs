@@ -6,6 +6,8 @@ use tpukernel_wire::protocol::{Chip, HostStatus};
 
 /// Up to this many hosts get figures. More get bars.
 const MOST_WITH_FIGURES: usize = 8;
+/// Hosts that tie are only counted if they are more scattered than this.
+const MOST_RUNS_NAMED: usize = 4;
 const HOSTS_IN_A_ROW: usize = 4;
 
 fn fullness(chip: &Chip) -> Option<f64> {
@@ -36,7 +38,8 @@ fn spread(
     }
     let is_at_the_end = |host: &&HostStatus| host.chips.iter().any(|chip| figure(chip) == Some(pick(least, most)));
     let ranks: Ranks = hosts.iter().filter(is_at_the_end).map(|host| host.rank).collect();
-    let place = if ranks.len() == hosts.len() { String::new() } else { format!(" ({end} on {})", ranks.named()) };
+    let named = if ranks.runs().count() > MOST_RUNS_NAMED { count(ranks.len(), "host") } else { ranks.named() };
+    let place = if ranks.len() == hosts.len() { String::new() } else { format!(" ({end} on {named})") };
     Some(format!("{} - {}{place}", words(least), words(most)))
 }
 

@@ -141,9 +141,13 @@ def test_so_does_python_in_a_terminal(bench):
     code = "import sys, tpukernel; tpukernel.connect(connection_file=sys.argv[1]).push({'data': bytes(40 << 20)})"
     command = [sys.executable, "-c", code, bench.files["client"]]
     screen, terminal = os.openpty()
-    with open(screen, "rb", 0) as screen, open(terminal, "wb") as terminal:
-        subprocess.run(command, env=bench.user.env, stderr=terminal, check=True)
-        shown = screen.read(1 << 16).decode()
+    with subprocess.Popen(command, env=bench.user.env, stderr=terminal) as python, open(screen, "rb", 0) as screen:
+        os.close(terminal)
+        shown = ""
+        with contextlib.suppress(OSError):  # Its last writer has gone.
+            while more := screen.read(4096):
+                shown += more.decode()
+    assert python.returncode == 0, shown
     assert re.search(r"Sent \d+ MiB of 40 MiB, [\d.]+ [KM]iB/s, \S+ left", shown), shown
     assert "Sent" not in shown.rpartition("\r\x1b[K")[2]
 

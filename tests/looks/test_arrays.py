@@ -232,6 +232,7 @@ def test_bad_input_is_named_and_changes_nothing(hosts):
         "absent": "not defined",
         "1 +": "not an",
         "'a'": "no array",
+        "np.ma.masked_equal([1, 2], 2)": "masked",
     }.items():
         with pytest.raises(tpukernel.CellError, match=words):
             hosts.show(expression)

@@ -84,8 +84,8 @@ def test_the_runtime_goes_on_from_where_a_cut_left_it(user, start):
 
     with user.start("up", "--ssh", host.external, "--no-notebook", "--python", sys.executable) as starting:
         wait_for(lambda: arrived() > 4 << 20, "a part of the runtime")
-        [session] = (process for process, line in host.processes() if line.startswith("sshd: ada@"))
-        session.kill()
+        [writer] = (process for process, line in host.processes() if line.startswith("dd "))
+        next(process for process in writer.parents() if process.name().startswith("sshd")).kill()
         wait_for(lambda: [line for _, line in host.processes() if re.match(r"dd .* seek=[1-9]", line)], "the rest")
         subprocess.run(f"tc qdisc delete dev out{host.number} root".split(), check=True)
         said = starting.stdout.read()

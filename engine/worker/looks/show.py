@@ -56,6 +56,8 @@ def _as_array(value: Any) -> Any:
         return Part(value)
     if arrays.is_cpu_tensor(value):
         return tensors.as_numpy(value.dequantize() if value.is_quantized else value)
+    if arrays.instance_of(value, "numpy.ma", "MaskedArray") and numpy.ma.is_masked(value):
+        raise plain(ValueError("a masked array's hidden values would be counted"), "show its `.compressed()`")
     return numpy.asarray(value) if isinstance(value, numpy.ndarray | numpy.generic) else None
 
 
