@@ -55,9 +55,12 @@ async fn it_adds_to_the_hosts_pod_and_lends_the_hub_only_its_pull_secrets() {
         |list: &Value, field: &str| json!(Vec::from_iter(list.as_array().unwrap().iter().map(|it| &it[field])));
     assert_eq!(template["metadata"]["labels"]["team"], "ml");
     assert_eq!(column(&pod["tolerations"], "key"), json!(["google.com/tpu", "dedicated"]));
-    assert_eq!(column(&pod["volumes"], "name"), json!(["config", "pod", "local", "shared", "shm", "keys"]));
+    assert_eq!(
+        column(&pod["volumes"], "name"),
+        json!(["config", "pod", "local", "shared", "shm", "slice-key", "keys"])
+    );
     assert_eq!(pod["volumes"][4]["emptyDir"], json!({"medium": "Memory", "sizeLimit": "8Gi"}));
-    assert_eq!(pod["volumes"][5]["secret"]["defaultMode"], 0o400);
+    assert_eq!(pod["volumes"][6]["secret"]["defaultMode"], 0o400);
     assert_eq!(engine["resources"]["requests"], json!({"cpu": "8", "memory": "256Mi", "google.com/tpu": "4"}));
     assert_eq!(
         cluster.get("statefulsets/demo-hub")["spec"]["template"]["spec"]["imagePullSecrets"],
