@@ -53,6 +53,11 @@ print("end")""")
     assert lines[-1] == "end" and set(lines[:-1]) <= {"x" * 600}
 
 
+def test_python_and_the_descriptor_stay_in_order_however_quickly_they_alternate(host):
+    shown = host.run("import os\nfor _ in range(500):\n    os.write(1, b'a')\n    sys.stdout.write('b')")
+    assert shown == "ab" * 500
+
+
 @pytest.mark.parametrize(
     "wrapper",
     [

@@ -240,11 +240,12 @@ impl Worker {
         let mut progress = self.channel.poll_read(context);
         self.take_frames();
         for at in 0..self.pipes.len() {
-            if self.pipes.get(at).is_some_and(|pipe| pipe.file.poll_read_ready(context).is_ready()) {
-                // The worker sends nothing while a pipe holds something, so what the socket has now came first.
+            if let Some(Poll::Ready(held)) = self.pipes.get(at).map(|pipe| pipe.poll_held(context)) {
+                // The worker sends nothing while a pipe holds something, so what the socket has now came first. What
+                // the pipe gets from now on may come after a later message.
                 self.drain_socket();
                 let Some(pipe) = self.pipes.get_mut(at) else { break };
-                match (pipe.read(), pipe.file.poll_read_ready(context)) {
+                match (pipe.read_at_most(held), pipe.file.poll_read_ready(context)) {
                     (None, Poll::Ready(Ok(mut ready))) => ready.clear_ready(),
                     (text, _) => self.events.extend(text.map(WorkerEvent::Output)),
                 }
