@@ -22,7 +22,9 @@ pub enum Source {
 #[derive(Debug, Default)]
 struct Member {
     bytes: u64,
-    /// What it had when the period began, unless its source has changed since.
+    /// What it had when the period began.
+    began_with: u64,
+    /// The same, unless its source has changed since.
     mark: Option<u64>,
     source: Option<Source>,
     /// How much the controller has put on its link by now, and had when the period began.
@@ -124,7 +126,9 @@ impl Chain {
 
     fn judge_period(&mut self) {
         let progress = |member: &Member| Some(member.bytes - member.mark?);
-        self.best_progress = self.members.values().filter_map(progress).fold(self.best_progress, u64::max);
+        // A part of a period counts here: the hosts before a slow one may have it all within the first.
+        let gains = self.members.values().map(|member| member.bytes - member.began_with);
+        self.best_progress = gains.fold(self.best_progress, u64::max);
         let mut setbacks = Vec::new();
         for (rank, member) in self.members.iter().filter(|(_, member)| member.bytes < self.total) {
             let had_more = match member.source {
@@ -144,7 +148,7 @@ impl Chain {
             }
         }
         for member in self.members.values_mut() {
-            (member.mark, member.is_silent) = (Some(member.bytes), true);
+            (member.began_with, member.mark, member.is_silent) = (member.bytes, Some(member.bytes), true);
             member.spooled.1 = member.spooled.0;
         }
         // Those that are silent go last, and among themselves keep their order.
@@ -256,6 +260,20 @@ mod tests {
             }
             assert_eq!(chain.source_of(1 - first), Some(first));
         }
+    }
+
+    #[test]
+    fn a_slow_host_is_found_though_those_before_it_had_it_all_at_once() {
+        let start = Instant::now();
+        let mut chain = Chain::new(&Ranks::all(3), &Ranks::default(), TOTAL, start);
+        chain.advance(start, |_| true);
+        for period in 1..6 {
+            chain.note_bytes(0, TOTAL);
+            (1..3).for_each(|rank| chain.note_bytes(rank, u64::from(period) * 100));
+            chain.note_spooled(1, TOTAL);
+            chain.advance(start + PERIOD * period, |_| true);
+        }
+        assert_ne!(chain.source_of(2), Some(1));
     }
 
     #[test]
