@@ -54,8 +54,8 @@ print("end")""")
 
 
 def test_python_and_the_descriptor_stay_in_order_however_quickly_they_alternate(host):
-    shown = host.run("import os\nfor _ in range(500):\n    os.write(1, b'a')\n    sys.stdout.write('b')")
-    assert shown == "ab" * 500
+    shown = host.run("import os\nfor _ in range(500):\n    os.write(1, b'a')\n    sys.stdout.write('b')\nprint()")
+    assert shown == "ab" * 500 + "\n"
 
 
 @pytest.mark.parametrize(
