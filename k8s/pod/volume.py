@@ -35,12 +35,16 @@ PRIVATE = Path("/var/lib/tpukernel") / COMMON.name
 LINGERING = (".nfs", ".fuse_hidden")
 
 
-def file_id(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     total = hashlib.sha256()
     with path.open("rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):
             total.update(block)
-    return total.hexdigest()[:16]
+    return total.hexdigest()
+
+
+def file_id(path: Path) -> str:
+    return sha256_of(path)[:16]
 
 
 def cannot_write(folder: Path, error: OSError) -> Failure:
@@ -161,7 +165,7 @@ def arrived(target: Path, sha256: str) -> int:
 
 
 def unpack(file: Path, sha256: str, target: Path) -> None:
-    if not sha256.startswith(file_id(file)):
+    if sha256_of(file) != sha256:
         raise Failure("it was damaged on its way", "running `up` again sends it anew")
     with staged(target) as folder, tarfile.open(file) as archive:
         # Where Python has filters, it warns without one.
