@@ -97,7 +97,7 @@ def alone(ours):
     for name in ("flood", "push"):
         growth = ours.get(f"{name} growth")
         figure = "{:.1f}x the time, {:.1f}x the memory".format(*growth) if growth else "not run: too little memory"
-        rows.append([f"A {name} ten times the size", figure, verdict("about 10x", growth and max(growth) < ABOUT_TEN)])
+        rows.append([f"A {name} ten times the size", figure, verdict("at most 10x", growth and max(growth) <= 10)])
     table(["Work", "tpukernel", "Target"], rows)
 
 
