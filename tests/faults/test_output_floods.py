@@ -40,7 +40,8 @@ def test_a_pipe_gets_all_of_it_and_memory_stays_flat_though_its_reader_sleeps(fo
         gate.open()
         four.wait_for_states(*["idle"] * 4)
         # Of 100 MB, a client may be behind by 16 and an engine by 32.
-        assert all(process.memory_info().rss - old < 50e6 for process, old in zip(ours, before, strict=True))
+        controller, engine = (process.memory_info().rss - old for process, old in zip(ours, before, strict=True))
+        assert controller < 50e6 and engine < 50e6
     assert lines_of(0, cell.ends(ok=True))[1:] == [f"{line} {'x' * 5000}" for line in range(20_000)]
 
 

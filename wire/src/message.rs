@@ -185,8 +185,10 @@ impl Message {
 }
 
 /// Encodes one of our own values. They all have text keys, so this can't fail.
+///
+/// It keeps no spare room, which could be as much again, because queues are bounded by the lengths of what they hold.
 pub fn to_json(value: &impl Serialize) -> Bytes {
-    serde_json::to_vec(value).map_or(EMPTY, Bytes::from)
+    serde_json::to_vec(value).map_or(EMPTY, |json| json.into_boxed_slice().into())
 }
 
 /// The time as ipyparallel reads it: more than six digits of fraction would stay a string there.

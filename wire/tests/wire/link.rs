@@ -8,8 +8,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use tpukernel_wire::link::{Link, Parts, Received};
-use tpukernel_wire::{Frames, Message, Session, WireError};
+use tpukernel_wire::{Frames, Message, Session, WireError, to_json};
 
+use crate::heap::Heap;
 use crate::{key, seeded};
 
 const PART: usize = 128 << 10;
@@ -173,4 +174,11 @@ fn a_cut_in_mid_push_repeats_only_what_had_not_arrived() {
     pair.ends[0].stale.clear();
     pair.settle();
     assert_eq!(pair.ends[0].stale.iter().flat_map(|message| &message.buffers).count(), 20);
+}
+
+#[test]
+fn what_waits_takes_no_more_memory_than_is_counted() {
+    let (mut link, lines, heap) = (Link::default(), "a line\n".repeat(17_000), Heap::mark());
+    (0..100).for_each(|_| _ = link.push(to_json(&lines), Vec::new()));
+    assert!(heap.live() < link.spooled() + PART, "{} for {}", heap.live(), link.spooled());
 }
