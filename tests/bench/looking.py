@@ -9,7 +9,7 @@ import tpukernel
 
 HOSTS = 4
 PUSHED, SHOWN = 128 * 10**6, 10**9
-STEPS, ROUNDS = 2000, 7
+STEPS, ROUNDS = 2000, 15
 SET_UP = f"""\
 import time, jax, numpy as np
 jax.distributed.initialize()
@@ -32,14 +32,16 @@ def moved(work, *arguments, **options):
     return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / 2, time.perf_counter() - start
 
 
-def cpu_of_a_step(hosts, **flags):
-    def once():
+def cost_of_a_plot(hosts):
+    def once(**flags):
         hosts.run("losses = new_losses(); start = time.process_time()", targets=0)
         hosts.run(LOOP, targets=0, quiet=True, **flags)
         hosts.run("all_read(); spent = time.process_time() - start", targets=0)
         return hosts.pull("spent", targets=0) / STEPS
 
-    return min(once() for _ in range(ROUNDS))
+    # In turns, so that the machine's changing pace touches both alike.
+    plotted, plain = zip(*((once(plot="loss,lr"), once()) for _ in range(ROUNDS)), strict=True)
+    return min(plotted) - min(plain)
 
 
 def measure(user):
@@ -51,7 +53,7 @@ def measure(user):
             "whole push": moved(hosts.push, values),
             "sharded push": moved(hosts.push, values, sharding="split"),
             "show": moved(hosts.show, "large"),
-            "plot": cpu_of_a_step(hosts, plot="loss,lr") - cpu_of_a_step(hosts),
+            "plot": cost_of_a_plot(hosts),
         }
     user("down", "--yes")
     return figures

@@ -14,6 +14,8 @@ from ..transfer import arrays
 MOST_BINS = 256
 # Values that may wait for a device at once.
 MOST_PENDING = 100_000
+# Numbers go into bins in batches, which is far cheaper than one by one. The loop's thread does it past this many.
+MOST_UNBINNED = 1000
 
 
 class Series:
@@ -35,12 +37,15 @@ class Series:
         self._last: tuple[int, float] = -1, math.nan
         self._missed = 0
         self._pending: collections.deque[tuple[int, Any]] = collections.deque()
+        self._unbinned: collections.deque[tuple[int, float]] = collections.deque()
         self._device_type: type | None = None
 
     def note(self, step: int, value: Any) -> None:
         kind, self.is_seen = type(value), True
         if kind is float:
-            self._add(step, value)
+            self._unbinned.append((step, value))
+            if len(self._unbinned) > MOST_UNBINNED:
+                self._bin()
         elif kind is not self._device_type:
             self._note_other(step, value)
         elif value.shape and value.size != 1:
@@ -59,30 +64,33 @@ class Series:
         elif hasattr(type(value), "__jax_array__"):
             self.note(step, value.__jax_array__())
         elif isinstance(value, int | float):
-            self._add(step, float(value))
+            self.note(step, float(value))
         elif type(value).__module__ in ("numpy", "ml_dtypes") or arrays.is_cpu_tensor(value):
-            self._add(step, float(value.item()))
+            self.note(step, float(value.item()))
         elif value is not None:
             self.problem = f"`{self.name}` is a {type(value).__name__}, and only single numbers are drawn"
 
-    def _add(self, step: int, value: float) -> None:
+    def _bin(self) -> None:
         with self._lock:
-            while step >> self._shift >= MOST_BINS:
-                self._halve()
-            if step >= self._last[0]:
-                self._last = step, value
-            if not math.isfinite(value):
-                self._bad.add(step >> self._shift)
-                self._first_bad = step if self._first_bad is None else min(step, self._first_bad)
-            elif (known := self._bins.get(step >> self._shift)) is None:
-                self._bins[step >> self._shift] = [1, value, value, value]
-            else:
-                known[0] += 1
-                known[2] += value
-                if value < known[1]:
-                    known[1] = value
-                elif value > known[3]:
-                    known[3] = value
+            take, is_finite, last = self._unbinned.popleft, math.isfinite, self._last
+            for _ in range(len(self._unbinned)):
+                step, value = noted = take()
+                while (number := step >> self._shift) >= MOST_BINS:
+                    self._halve()
+                if step >= last[0]:
+                    self._last = last = noted
+                if not is_finite(value):
+                    self._bad.add(number)
+                    self._first_bad = step if self._first_bad is None else min(step, self._first_bad)
+                elif (known := self._bins.get(number)) is None:
+                    self._bins[number] = [1, value, value, value]
+                else:
+                    known[0] += 1
+                    known[2] += value
+                    if value < known[1]:
+                        known[1] = value
+                    elif value > known[3]:
+                        known[3] = value
 
     def _halve(self) -> None:
         wider: dict[int, list[float]] = {}
@@ -94,20 +102,26 @@ class Series:
     def read_ready(self) -> bool:
         """Takes the values that their devices have finished, and says whether that was all."""
         with self._reading:
-            for _ in range(len(self._pending)):
-                step, array = self._pending[0]
-                self.steps_reached = step + 1
-                try:
-                    if not array.is_ready():
-                        self.unfinished_at = time.monotonic()
-                        return False
-                    self._add(step, float(sys.modules["numpy"].asarray(array).item()))
-                except Exception:  # Another thread may donate it at any moment, with errors of many kinds.
-                    self._missed += 1
-                self._pending.popleft()
+            pending, keep = self._pending, self._unbinned.append
+            as_array: Any = getattr(sys.modules.get("numpy"), "asarray", None)
+            try:
+                for _ in range(len(pending)):
+                    step, array = pending[0]
+                    self.steps_reached = step + 1
+                    try:
+                        if not array.is_ready():
+                            self.unfinished_at = time.monotonic()
+                            return False
+                        keep((step, float(as_array(array).item())))
+                    except Exception:  # Another thread may donate it at any moment, with errors of many kinds.
+                        self._missed += 1
+                    pending.popleft()
+            finally:
+                self._bin()
         return True
 
     def has_changed(self) -> bool:
+        self._bin()
         with self._lock:
             return len({extreme for known in self._bins.values() for extreme in (known[1], known[3])}) > 1
 
@@ -117,6 +131,7 @@ class Series:
             self._pending.clear()
 
     def as_json(self) -> dict[str, Any]:
+        self._bin()
         with self._lock:
             # A sum may have overflowed.
             bins = [
