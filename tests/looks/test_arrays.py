@@ -179,6 +179,17 @@ def test_a_nan_that_is_a_plain_number_is_found_in_a_pytree(hosts):
     assert "Not finite: logged['loss']." in hosts.show("logged")
 
 
+def test_tied_weights_count_once(hosts):
+    hosts.run(
+        "embed, local = spread(np.ones((8, 8), 'float32'), 'hosts'), np.ones(10, 'float32')\n"
+        "tied = {'embed': embed, 'head': embed, 'equal': embed + 0, 'a': local, 'b': local[:], 'half': local[:5]}"
+    )
+    heading, *lines = hosts.show("tied").splitlines()
+    assert heading.startswith("tied: 4 arrays, 143 elements, 572 B")
+    same = {line.split()[0]: line.split()[-1] for line in lines if "the same array as" in line}
+    assert same == {"['head']": "['embed']", "['b']": "['a']"}
+
+
 def test_shards_that_are_equal_each_count(hosts):
     hosts.run("ones = [spread(np.ones((8, 8), 'float32'), ('hosts', 'chips'))]")
     assert re.search(r"P\(\('hosts', 'chips'\)\) +8 +32 B\n", hosts.show("ones"))

@@ -62,6 +62,8 @@ pub struct Form {
     pub copies: u64,
     /// It has shards on other hosts. Otherwise each host has an array of its own.
     pub spans: bool,
+    /// The path of an earlier leaf that is the same array, as tied weights are.
+    pub same_as: Option<String>,
     /// Why it has no values to read.
     pub obstacle: Option<String>,
 }

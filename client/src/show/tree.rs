@@ -29,6 +29,7 @@ fn is_large_and_replicated(leaf: &&Merged) -> bool {
 
 fn remark(leaf: &Merged, hosts: &Ranks) -> String {
     let mut remarks = Vec::from_iter(leaf.form.obstacle.clone());
+    remarks.extend(leaf.form.same_as.as_ref().map(|path| format!("the same array as {path}")));
     let (nan, infinite) =
         leaf.values.iter().fold((0, 0), |most, (_, read)| (read.nan.max(most.0), read.infinite.max(most.1)));
     for (number, what) in [(nan, "NaN"), (infinite, "infinite")] {
@@ -48,7 +49,7 @@ fn remark(leaf: &Merged, hosts: &Ranks) -> String {
 
 pub fn page(expression: &str, leaves: &[Merged], hosts: &Ranks, left_out: usize) -> Page {
     // Where hosts disagree on a leaf, the totals have the lowest rank's.
-    let counted = || leaves.iter().filter(|leaf| leaf.ranks().first() == hosts.first());
+    let counted = || leaves.iter().filter(|leaf| leaf.ranks().first() == hosts.first() && leaf.form.same_as.is_none());
     let total = |figure: fn(&Merged) -> u64| counted().map(figure).fold(0, u64::saturating_add);
     let mut page = Page::default();
     let on_device = Some(total(|leaf| leaf.form.device_bytes.unwrap_or(0))).filter(|bytes| *bytes > 0);

@@ -75,9 +75,19 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", part) for name, part in trees.attributes(value).items()]
 
 
-def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
-    """Flax's modules may share parts, or refer to each other, so each object is entered once."""
-    waiting, entered = [("", root)], {}
+def _identity(value: Any, array: Any) -> object:
+    """What tied weights have in common. A state dict has a tensor for each of their names."""
+    if isinstance(array, Part):
+        return id(array.array if arrays.is_jax_array(array.array) else value)
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+def _leaves(root: Any) -> Iterator[tuple[str, Any, str | None]]:
+    """Each with its path, and the first path to the same array if that is another.
+
+    Flax's modules may share parts, or refer to each other, so each object is entered once.
+    """
+    waiting, entered, firsts = [("", root)], {}, dict[object, tuple[str, Any, Any]]()
     while waiting:
         path, value = waiting.pop()
         if type(value) is float and math.isnan(value):  # Other plain numbers are mostly settings.
@@ -85,7 +95,8 @@ def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
         if type(value) in trees.SIMPLE:
             continue
         if (array := _as_array(value)) is not None:
-            yield path, array
+            first = firsts.setdefault(_identity(value, array), (path, value, array))[0]
+            yield path, array, first if first != path and math.prod(array.shape) > 1 else None
         elif id(value) not in entered:
             entered[id(value)] = value
             waiting += ((path + step, part) for step, part in reversed(_children(value)))
@@ -185,9 +196,10 @@ def run(shell: Shell, buffers: object, expression: str, processes: list[int] | N
         error = TypeError(f"`{expression}` is a {type(value).__name__} that holds no array")
         raise plain(error, "a cell shows any value, and `%pxshow np.array(...)` a list of numbers")
     is_array, waiter, leaves, shown = found[0][0] == "", Waiter(), [], None
-    for path, array in found[:MOST_LEAVES]:
+    for path, array, same_as in found[:MOST_LEAVES]:
         asked = ranks if isinstance(array, Part) and type(array.array) is global_tensors.GlobalTensor else processes
         leaf, detail = _Leaf(path, array, None if asked is None else frozenset(asked)), None
+        leaf.form["same_as"] = same_as
         if is_array and leaf.form.get("obstacle"):
             raise plain(ValueError(f"`{expression}` has no values to show: it is {leaf.form['obstacle']}"))
         if is_array and (leaf.form["spans"] or origins.job().lead):
