@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tpukernel_base::random_hex;
+use tpukernel_base::{random_hex, text};
 use tpukernel_wire::protocol::{Bundle, Json, Output};
 
 use crate::invocation::Invocation;
-use crate::pictures::amount;
 
 const PERIOD: Duration = Duration::from_millis(250);
 const WIDTH: usize = 30;
@@ -33,8 +32,8 @@ impl<'a> Progress<'a> {
         }
         self.drawn = Instant::now();
         let bar = "█".repeat((self.done as f64 / self.total as f64 * WIDTH as f64) as usize);
-        let rate = amount((self.done as f64 / self.began.elapsed().as_secs_f64()) as u64);
-        let line = format!("Fetching |{bar:WIDTH$}| {} of {}, {rate}/s", amount(self.done), amount(self.total));
+        let rate = self.done as f64 / self.began.elapsed().as_secs_f64();
+        let line = format!("Fetching |{bar:WIDTH$}| {}", text::transfer(self.done, self.total, rate));
         self.show(&json!({"text/plain": line}));
     }
 
