@@ -91,3 +91,24 @@ pub fn bars(chips: &[Chip]) -> String {
     };
     row("memory", "209,96,196", fullness) + &row("duty", "0,162,80", duty)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn with_idle(idle: &[u32]) -> Option<String> {
+        let host = |rank| {
+            let chip = json!({"duty_cycle_percent": if idle.contains(&rank) { 5 } else { 90 }});
+            serde_json::from_value(json!({"rank": rank, "state": "busy", "chips": [chip]})).unwrap()
+        };
+        summary(&Vec::from_iter((0..64).map(host)))
+    }
+
+    #[test]
+    fn the_idlest_hosts_are_named_unless_they_are_many_and_scattered() {
+        assert_eq!(with_idle(&[1, 2, 3, 9]).unwrap(), "64 chips: duty cycle 5% - 90% (idlest on ranks 1-3,9)");
+        assert_eq!(with_idle(&[1, 3, 5, 7, 9]).unwrap(), "64 chips: duty cycle 5% - 90% (idlest on 5 hosts)");
+    }
+}

@@ -24,8 +24,8 @@ struct Member {
     bytes: u64,
     /// What it had when the period began.
     began_with: u64,
-    /// The same, unless its source has changed since.
-    mark: Option<u64>,
+    /// Its source has not changed since then.
+    is_settled: bool,
     source: Option<Source>,
     /// How much the controller has put on its link by now, and had when the period began.
     spooled: (u64, u64),
@@ -125,14 +125,15 @@ impl Chain {
     }
 
     fn judge_period(&mut self) {
-        let progress = |member: &Member| Some(member.bytes - member.mark?);
+        let mark = |member: &Member| member.is_settled.then_some(member.began_with);
+        let progress = |member: &Member| Some(member.bytes - mark(member)?);
         // A part of a period counts here: the hosts before a slow one may have it all within the first.
         let gains = self.members.values().map(|member| member.bytes - member.began_with);
         self.best_progress = gains.fold(self.best_progress, u64::max);
         let mut setbacks = Vec::new();
         for (rank, member) in self.members.iter().filter(|(_, member)| member.bytes < self.total) {
             let had_more = match member.source {
-                Some(Source::Host(source)) => self.members.get(&source).and_then(|it| it.mark) > Some(member.bytes),
+                Some(Source::Host(source)) => self.members.get(&source).and_then(mark) > Some(member.bytes),
                 // If the client is what is slow, nothing waits on the link.
                 _ => !member.is_straight && member.spooled.1 > member.bytes,
             };
@@ -148,7 +149,7 @@ impl Chain {
             }
         }
         for member in self.members.values_mut() {
-            (member.began_with, member.mark, member.is_silent) = (member.bytes, Some(member.bytes), true);
+            (member.began_with, member.is_settled, member.is_silent) = (member.bytes, true, true);
             member.spooled.1 = member.spooled.0;
         }
         // Those that are silent go last, and among themselves keep their order.
@@ -174,7 +175,7 @@ impl Chain {
             let Some(member) = self.members.get_mut(rank) else { continue };
             let source = if member.is_straight { Source::Controller } else { last };
             if member.bytes < self.total && member.source.replace(source) != Some(source) {
-                member.mark = None;
+                member.is_settled = false;
                 changes.push((*rank, source));
             }
             if !member.is_straight && can_serve(*rank) {
