@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .compat.python_internals import set_signal_handler
+
 _set_handler, _get_handler = signal.signal, signal.getsignal
 
 
@@ -60,7 +62,7 @@ class Interrupts:
     def arm(self) -> None:
         """Begins a job."""
         # As in a notebook, a handler that one cell installs does not make later cells deaf.
-        _set_handler(signal.SIGINT, self._handle)
+        set_signal_handler(signal.SIGINT, self._handle)
         self._pending, self._in_job = False, True
         self.armed = True
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import forks, fresh_imports, lasting, synced_before, tracebacks, user_site
+from . import forks, free_memory, fresh_imports, lasting, synced_before, tracebacks, user_site
 from .channel import Buffer, Value, channel, encode
 from .compat import probes, spawning
 from .facts import facts
@@ -145,12 +145,10 @@ def _runs_in_loop(kind: str, request: Any) -> bool:
     )
 
 
-def _attempt(work: Callable[[], Value], in_loop: bool) -> tuple[bytes | BaseException, Sequence[Buffer]]:
+def _attempt(shell: Shell, work: Callable[[], Value], in_loop: bool) -> tuple[bytes | BaseException, Sequence[Buffer]]:
     """Returns a job's ending if it went well, else its error. Interrupts are held back afterwards."""
-    from .shell.dormant_loop import loop
-
     outcome: bytes | BaseException
-    leave_loop = loop.begin_cell() if in_loop else None
+    leave_loop = shell.event_loop.begin_cell() if in_loop else None
     try:
         try:
             value, buffers = work()
@@ -184,7 +182,9 @@ def _serve_inside(shell: Shell, request: dict[str, Any], finish: Callable[[], No
         if request["has_buffers"]:
             given.extend(import_module(".waiting", __package__).buffers_of(job.number))
 
-    outcome, buffers = _attempt(lambda: _run(shell, job, "cell", request, given, begin), _runs_in_loop("cell", request))
+    outcome, buffers = _attempt(
+        shell, lambda: _run(shell, job, "cell", request, given, begin), _runs_in_loop("cell", request)
+    )
     interrupts.in_inner = False
     ending = outcome if isinstance(outcome, bytes) else _failed_ending(shell, outcome)
     _survive("flushing the cell's output", _settle_output, shell)
@@ -213,7 +213,7 @@ def _serve(shell: Shell, guard: Guard, number: int, kind: str, request: Any, buf
         channel.send(number, STARTED)
 
     outcome, buffers_out = _attempt(
-        lambda: _run(shell, job, kind, request, buffers, begin), _runs_in_loop(kind, request)
+        shell, lambda: _run(shell, job, kind, request, buffers, begin), _runs_in_loop(kind, request)
     )
     interrupts.end_job()
     _survive("counting the cell's launches", guard.end_cell)
@@ -256,10 +256,10 @@ def _start(uuid: str, preload: bool) -> Shell:
     return shell
 
 
-def main(stack_signal: int, uuid: str, preload: bool) -> None:
+def main(stack_signal: int, uuid: str, preload: bool, cgroup: list[str] | None) -> None:
+    free_memory.cgroup = cgroup or []
     shell = _start(uuid, preload)
-    from .shell.dormant_loop import loop
-
+    loop = shell.event_loop
     guard = Guard(shell.user_ns, functools.partial(_serve_inside, shell))
     after_import("jax", lambda jax: import_module(".frameworks.jax_steps", __package__).JaxSteps(jax).start(guard))
     after_import(peers.C10D, lambda _: import_module(".frameworks.torch_steps", __package__).TorchSteps(guard).start())

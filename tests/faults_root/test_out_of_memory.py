@@ -1,7 +1,7 @@
 """The kernel's own out-of-memory kill, in a control group with a small limit."""
 
 import contextlib
-import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -19,15 +19,14 @@ def make_group():
     else:
         own, limits = Path("/sys/fs/cgroup" + ours[""]), ("memory.max", "memory.swap.max")
         parent = next(group for group in own.parents if "memory" in (group / "cgroup.subtree_control").read_text())
-    group = parent / f"tpukernel-test-{os.getpid()}"
+    group = parent / f"tpukernel-test-{uuid.uuid4().hex}"
     group.mkdir()
     return group, limits
 
 
-@pytest.fixture(scope="module")
-def confined(_module_slice):
+@contextlib.contextmanager
+def confining(user):
     """Rank 1 has 200 MiB."""
-    user = _module_slice
     group, (memory, swap) = make_group()
     try:
         (group / memory).write_text(str(200 << 20))
@@ -40,6 +39,12 @@ def confined(_module_slice):
         user("down", "--yes")
         wait_for(lambda: not (group / "cgroup.procs").read_text(), "the group to be empty")
         group.rmdir()
+
+
+@pytest.fixture(scope="module")
+def confined(_module_slice):
+    with confining(_module_slice):
+        yield
 
 
 def test_out_of_memory_is_said_of_the_host_that_the_kernel_killed_and_of_no_other(confined, four, notebook):
@@ -58,3 +63,11 @@ def test_a_child_that_ran_out_is_no_evidence_against_its_parent(confined, four):
     child = f"import subprocess, sys\nprint(subprocess.run([sys.executable, '-c', {HOG!r}]).returncode)"
     assert terminal.run(child, targets="1") == "[1] -9\n"
     assert "[1] Python was killed by SIGKILL" in terminal.run("os.kill(os.getpid(), 9)", targets="1", ok=False)
+
+
+def test_an_autosave_makes_no_copy_that_the_control_group_has_no_room_for(user):
+    user.up(2, "--autosave", "1s")
+    with confining(user):
+        user.run("import numpy; weights = numpy.ones(100 << 20, 'u1')")
+        wait_for(lambda: "of memory is free" in user("status").stdout, "the autosave to be refused")
+        assert user.run("print(weights[-1])").stdout == "[0-1] 1\n"

@@ -81,3 +81,12 @@ def test_files_named_like_pythons_own_modules_do_not_stop_a_worker(user, hosts_p
     (user.folder / "mine.py").write_text("WORD = 'found'")
     user.up(1, "--python", hosts_python)
     assert user.run("import mine; print(mine.WORD)").stdout == "[0] found\n"
+
+
+def test_the_history_of_inputs_is_kept_and_configurable(user, hosts_python):
+    user.up(1, "--python", hosts_python)
+    for code in "a = 1", "b = 2", "%config HistoryManager.db_log_output = True":
+        user.run(code)
+    shown = user.run("print(_iii, _ii, get_ipython().history_manager.db_log_output, sep='|')").stdout
+    assert shown == "[0] a = 1|b = 2|True\n"
+    assert user.status()["hosts"][0]["switched_off"] == []

@@ -22,12 +22,16 @@ fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
+/// The files with our control group's limit and its use. The worker reads them too.
+pub fn cgroup_files() -> Option<[PathBuf; 2]> {
+    Some([cgroup_file("memory.limit_in_bytes", "memory.max")?, cgroup_file("memory.stat", "memory.stat")?])
+}
+
 /// Caches of files count as free.
 pub fn available() -> Option<u64> {
-    let read = |v1, v2| std::fs::read_to_string(cgroup_file(v1, v2)?).ok();
     let in_group = || {
-        let (limit, stat) =
-            (field(&read("memory.limit_in_bytes", "memory.max")?, "")?, read("memory.stat", "memory.stat")?);
+        let [limit, stat] = cgroup_files()?.map(|file| std::fs::read_to_string(file).ok());
+        let (limit, stat) = (field(&limit?, "")?, stat?);
         let used = field(&stat, "anon ").or(field(&stat, "rss "))? + field(&stat, "shmem ").unwrap_or(0);
         Some(limit.saturating_sub(used))
     };

@@ -22,9 +22,9 @@ use super::channel::{self, Channel};
 use super::messages::{Fault, FromWorker, Output};
 use super::pipe::Pipe;
 use crate::buffers::Buffers;
-use crate::facts::activity;
 use crate::facts::family::{self, Relative};
 use crate::facts::marks::{self, Marks};
+use crate::facts::{activity, memory};
 use crate::sources;
 
 /// The current folder leaves the path for now: a user's json.py must not stand in for the module that we import.
@@ -106,7 +106,8 @@ impl Worker {
         let pipes = vec![Pipe::new(output.into(), Stream::Stderr)?];
         let mut child = command.spawn()?;
         let pid = child.id().ok_or_else(|| io::Error::other("it has no process id"))?;
-        let start = json!({"stack_signal": STACK_SIGNAL, "uuid": uuid, "preload": launch.preload});
+        let cgroup = memory::cgroup_files();
+        let start = json!({"stack_signal": STACK_SIGNAL, "uuid": uuid, "preload": launch.preload, "cgroup": cgroup});
         channel.send(0, to_json(&start), Buffers::Inline(vec![Bytes::from_static(sources::ALL.as_bytes())]));
         Ok(Self {
             pid,

@@ -1,4 +1,4 @@
-"""Spares plain Python the search for IPython's own syntax. On a local slice that is much of a cell's time."""
+"""Spares a cell those of IPython's steps that would change nothing. On a local slice they are much of its time."""
 
 from __future__ import annotations
 
@@ -43,3 +43,13 @@ def leave_plain_python_alone() -> None:
         return str(transform(raw_cell))
 
     shell.transform_cell = transform_cell
+
+
+@probe("IPython", "each cell takes a little longer to end")
+def untrack_private_state() -> None:
+    """These are traits, so each assignment is validated and announced, but nothing configures or observes them."""
+    shell: Any = InteractiveShell.instance()
+    for owner, names in (shell.history_manager, ("_i00", "_i", "_ii", "_iii")), (shell.displayhook, ("exec_result",)):
+        plain = {name: getattr(owner, name) for name in names}
+        kind = type(owner)
+        owner.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__, **plain})

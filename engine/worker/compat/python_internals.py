@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import os
 import threading
 from collections.abc import Callable
 
 from .probes import probe
+
+# `signal.signal` without its search for the old handler in an enum, which is a tenth of an empty cell's time.
+set_signal_handler: Callable[[int, Callable[..., object]], object] = _signal.signal
 
 
 def is_a_pools_thread(thread: threading.Thread) -> bool:

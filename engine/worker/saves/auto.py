@@ -11,9 +11,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from .. import free_memory
 from ..channel import Buffer, channel
 from ..frameworks import readiness
 from ..output import origins
@@ -52,21 +52,6 @@ def _attempt(step: Callable[[], Any]) -> Any:
         return {"failure": f"{type(error).__name__}: {error}"[:500]}
 
 
-def _free_memory() -> float:
-    """Of the machine, or of the container if that is less. Caches count as free."""
-
-    def field(file: str, name: str) -> int:
-        return int(next(line for line in Path(file).read_text().splitlines() if line.startswith(name)).split()[1])
-
-    free = float("inf")
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        free = 1024 * field("/proc/meminfo", "MemAvailable:")
-        free = min(
-            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - field("/sys/fs/cgroup/memory.stat", "anon ")
-        )
-    return free
-
-
 def _copy(shell: Shell, save: str) -> dict[str, Any]:
     _copies.clear()
     _left.clear()
@@ -74,7 +59,7 @@ def _copy(shell: Shell, save: str) -> dict[str, Any]:
     values = writing.variables(shell, [])
     taken, contents, _ = writing.take(shell, values, readiness.timeout(), origins.job().out_of_step_since)
     needed = sum(shards.least_bytes(each, is_alone=True) for each in taken.shards.values())
-    if needed > MOST_OF_MEMORY * (free := _free_memory()):
+    if needed > MOST_OF_MEMORY * (free := free_memory.available()):
         raise MemoryError(f"a copy of this host's arrays takes {size(needed)}, and {size(free)} of memory is free")
     for number, each in taken.shards.items():
         array = contents.arrays[number]

@@ -18,7 +18,7 @@ from traitlets.config import Config
 from .. import tracebacks
 from ..compat import ipython_errors
 from ..compat.ipython_interrupts import InterruptSafeShell
-from ..compat.ipython_shortcuts import leave_plain_python_alone
+from ..compat.ipython_shortcuts import leave_plain_python_alone, untrack_private_state
 from ..frameworks import array_text
 from ..import_hooks import after_import
 from ..interrupts import interrupts
@@ -64,6 +64,7 @@ class Shell(InterruptSafeShell, ipython_errors.TracebackShell):
     _shown: Failure | None = None
     # The first error that `%run` or `%%capture` showed and did not raise.
     swallowed: BaseException | None = None
+    event_loop = loop
     look: Look
     compile: Compiler
 
@@ -78,6 +79,7 @@ class Shell(InterruptSafeShell, ipython_errors.TracebackShell):
         shell.look = Look(shell)
         ipython_errors.run_probes()
         leave_plain_python_alone()
+        untrack_private_state()
         shell.loop_runner = loop
         loop.install()
         builtins.input, sys.breakpointhook = _input, _breakpoint

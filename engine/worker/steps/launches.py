@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Callable, Collection
 from threading import get_ident, main_thread
 from types import CodeType, FrameType
@@ -99,7 +98,7 @@ class Recorder:
         self.meshes: dict[int, Mesh] = {}
         self.latest: Mesh | None = None
         self.sites: dict[tuple[int, int, Program], Site] = {}
-        self.calls: Counter[tuple[int, int, str]] = Counter()
+        self.calls: dict[tuple[int, int, str], int] = {}
         # The host values on their way into the main thread's next program, and the framework's checksum of them. That
         # is told whether this is the call's first time, when it may wait for a device.
         self.values: list[Any] = []
@@ -113,7 +112,7 @@ class Recorder:
         return self.meshes.setdefault(mesh.id, mesh)
 
     def begin_cell(self) -> None:
-        self.sites, self.calls, self.values, self.wants_attention = {}, Counter(), [], True
+        self.sites, self.calls, self.values, self.wants_attention = {}, {}, [], True
         for mesh in list(self.meshes.values()):
             mesh.count_at_start = mesh.count
 
@@ -134,11 +133,12 @@ class Recorder:
 
     def _add_site(self, key: tuple[int, int, Program], frame: FrameType) -> Site:
         if len(self.sites) >= MOST_SITES:  # A loop that compiles or evaluates new code each time.
-            self.sites, self.calls = {}, Counter()
+            self.sites, self.calls = {}, {}
         code, offset, program = key
         call = (code, offset, program.name)
-        site = self.sites[key] = Site(frame.f_code, offset, frame.f_lineno, program, self.calls[call])
-        self.calls[call] += 1
+        earlier = self.calls.get(call, 0)
+        site = self.sites[key] = Site(frame.f_code, offset, frame.f_lineno, program, earlier)
+        self.calls[call] = earlier + 1
         return site
 
     def record(self, program: Program) -> None:
