@@ -21,9 +21,10 @@ fn python_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=worker");
-    let mut joined = String::new();
+    let mut joined = Vec::new();
     for file in python_files(Path::new("worker"))? {
-        joined += &format!("{}\0{}\0", file.strip_prefix("worker")?.display(), fs::read_to_string(&file)?);
+        let packed = miniz_oxide::deflate::compress_to_vec_zlib(fs::read_to_string(&file)?.as_bytes(), 6);
+        joined.extend(format!("{} {}\n", file.strip_prefix("worker")?.display(), packed.len()).bytes().chain(packed));
     }
     Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("sources"), joined)?)
 }

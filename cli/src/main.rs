@@ -168,8 +168,7 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Down(args) => down::run(args).await,
         Command::Tpu(args) => vms::tpu(args).await,
         Command::Infra(args) => tpukernel_infra::run(args),
-        Command::Controller(args) => controller::run(args).await,
-        Command::Engine(args) => tpukernel_serve::engine::run(args).await,
+        Command::Controller(_) | Command::Engine(_) => unreachable!("`start` runs these"),
         Command::Kernel(args) => kernel::run(args).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -202,10 +201,24 @@ fn keep_to_built_in_lookups() {
     }
 }
 
+/// Describing all the other commands would add a third to an engine's start and 0.3 MB to its memory.
+fn parse() -> Command {
+    #[derive(Parser)]
+    enum Alone {
+        Engine(tpukernel_serve::engine::Args),
+    }
+    Alone::try_parse().map_or_else(|_| Cli::parse().command, |Alone::Engine(args)| Command::Engine(args))
+}
+
 fn start(command: Command) -> Result<()> {
     // The controller and the engine rely on having one thread, and the rest only wait.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("can't start")?;
-    let result = runtime.block_on(Box::pin(dispatch(command)));
+    let result = match command {
+        // These two wake for every message, and `dispatch` has a frame of many pages to go through each time.
+        Command::Controller(args) => runtime.block_on(Box::pin(controller::run(args))),
+        Command::Engine(args) => runtime.block_on(Box::pin(tpukernel_serve::engine::run(args))),
+        command => runtime.block_on(Box::pin(dispatch(command))),
+    };
     // A read of the terminal or a name lookup may still be blocked.
     runtime.shutdown_background();
     result
@@ -217,7 +230,7 @@ fn main() -> ExitCode {
     // ring builds quickly and links statically. It lacks only post-quantum key exchange.
     #[allow(deprecated)]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    match start(Cli::parse().command) {
+    match start(parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             terminal::report(&error);

@@ -7,6 +7,7 @@ import marshal
 import os
 import struct
 import sys
+import zlib
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
@@ -30,22 +31,23 @@ def by_path(joined: bytearray) -> "dict[str, memoryview]":
     """Takes `ALL` of `src/sources.rs` apart."""
     sources, whole, start = {}, memoryview(joined), 0
     while start < len(joined):
-        middle = joined.index(0, start)
-        end = joined.index(0, middle + 1)
-        sources[joined[start:middle].decode()], start = whole[middle + 1 : end], end + 1
+        middle = joined.index(b"\n", start) + 1
+        path, length = joined[start:middle].decode().rsplit(" ", 1)
+        start = middle + int(length)
+        sources[path] = whole[middle:start]
     return sources
 
 
-def compiled(path: str, source: bytes) -> CodeType:
+def compiled(path: str, packed: memoryview) -> CodeType:
     """Compiling would be a tenth of a worker's start, so the bytecode is kept in IPython's folder if that allows it."""
-    origin = f"{sys.flags.optimize}{path}".encode() + source
+    origin = f"{sys.flags.optimize}{path}".encode() + packed
     folder = os.path.join(os.path.expanduser(os.environ.get("IPYTHONDIR", "~/.ipython")), "tpukernel")
     file = os.path.join(folder, f"{path[:-3].replace('/', '.')}.{sys.implementation.cache_tag}")
     with suppress(OSError), open(file, "rb") as cache:
         check, bytecode = cache.read(8), cache.read()
         if check == importlib.util.source_hash(origin + bytecode):
             return marshal.loads(bytecode)  # type: ignore[no-any-return]
-    code = compile(source, f"<tpukernel>/{path}", "exec")
+    code = compile(zlib.decompress(packed), f"<tpukernel>/{path}", "exec")
     # Hosts may write at once. What is mixed or cut short fails the check, and is written again.
     with suppress(OSError):
         if not os.path.isdir(folder):
@@ -57,13 +59,17 @@ def compiled(path: str, source: bytes) -> CodeType:
 
 
 class Importer:
-    def __init__(self, sources: "dict[str, memoryview]") -> None:
-        self.sources = sources  # By path, such as `shell/__init__.py`.
+    def __init__(self, packed: "dict[str, memoryview]") -> None:
+        self._packed = packed
+
+    def source(self, path: str) -> str:
+        """By its path, such as `shell/__init__.py`."""
+        return zlib.decompress(self._packed[path]).decode()
 
     def _path(self, name: str) -> "str | None":
         package, *parts = name.split(".")
         paths = ("/".join([*parts, "__init__.py"]), "/".join(parts) + ".py") if package == PACKAGE else ()
-        return next((path for path in paths if path in self.sources), None)
+        return next((path for path in paths if path in self._packed), None)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         found = self._path(name)
@@ -76,11 +82,11 @@ class Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         path = module.__spec__.loader_state  # type: ignore[union-attr]
-        exec(compiled(path, bytes(self.sources[path])), module.__dict__)
+        exec(compiled(path, self._packed[path]), module.__dict__)
 
     def get_source(self, name: str) -> "str | None":
         path = self._path(name)
-        return None if path is None else str(self.sources[path], "utf-8")
+        return None if path is None else self.source(path)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 //! Turns `faulthandler`'s dumps into stacks that show the user's code, and that are equal on hosts in the same place.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -148,8 +149,8 @@ impl Sources {
         if let Some(kept) = self.kept_file(frame) {
             return line(&std::fs::read_to_string(kept).ok()?);
         }
-        match self.source(frame).or_else(|| sources::find(frame.worker_path()?)) {
-            Some(text) => line(text),
+        match self.source(frame).map(Cow::from).or_else(|| sources::find(frame.worker_path()?).map(Cow::from)) {
+            Some(text) => line(&text),
             // Reading a pipe or a device could hold the engine for ever.
             None if Path::new(frame.file).is_file() => line(&std::fs::read_to_string(frame.file).ok()?),
             None => None,

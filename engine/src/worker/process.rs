@@ -108,7 +108,7 @@ impl Worker {
         let pid = child.id().ok_or_else(|| io::Error::other("it has no process id"))?;
         let cgroup = memory::cgroup_files();
         let start = json!({"stack_signal": STACK_SIGNAL, "uuid": uuid, "preload": launch.preload, "cgroup": cgroup});
-        channel.send(0, to_json(&start), Buffers::Inline(vec![Bytes::from_static(sources::ALL.as_bytes())]));
+        channel.send(0, to_json(&start), Buffers::Inline(vec![Bytes::from_static(sources::ALL)]));
         Ok(Self {
             pid,
             uuid: uuid.into(),

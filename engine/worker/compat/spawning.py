@@ -19,7 +19,7 @@ def install(current_script: Callable[[], tuple[str, str] | None]) -> None:
 
         require(spawn, "get_preparation_data", "prepare", "old_main_modules")
         importer: Any = __spec__.loader
-        sources = {path: str(importer.sources[path], "utf-8") for path in (spawn_child.THIS, spawn_child.FRESH_IMPORTS)}
+        sources = {path: importer.source(path) for path in (spawn_child.THIS, spawn_child.FRESH_IMPORTS)}
         spawn_child.prepare_children(spawn, sources, current_script)
         # What children send back names this module. It may still be the one from before IPython started.
         sys.modules["__mp_main__"] = sys.modules["__main__"]

@@ -43,5 +43,5 @@ def write(folder: Path) -> None:
         file = folder / "tpukernel_site" / module
         file.parent.mkdir(parents=True, exist_ok=True)
         (file.parent / "__init__.py").touch()
-        file.write_bytes(importer.sources[module])
+        file.write_bytes(importer.source(module).encode())
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
