@@ -1,11 +1,16 @@
 //! What travels beside a request. A call's large buffers are read only as the controller asks for them.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio::task::spawn_blocking;
 use tpukernel_wire::Frames;
 use tpukernel_wire::link::PART;
 use tpukernel_wire::protocol::CellId;
@@ -28,29 +33,65 @@ impl Default for Buffers {
     }
 }
 
-impl Buffers {
-    /// Streams them unless they are small.
-    pub fn of_call(frames: Frames) -> Self {
-        let sizes: Vec<u64> = frames.iter().map(|frame| frame.len() as u64).collect();
-        if sizes.iter().sum::<u64>() <= PART as u64 {
-            return Self::Held(frames);
+/// One of a call's buffers.
+pub enum Piece {
+    Held(Bytes),
+    /// What can no longer be read of it is sent as zeros, so whoever takes it must check a digest.
+    File {
+        path: PathBuf,
+        size: u64,
+    },
+}
+
+impl Piece {
+    fn size(&self) -> u64 {
+        match self {
+            Self::Held(bytes) => bytes.len() as u64,
+            Self::File { size, .. } => *size,
         }
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) {
+        match self {
+            Self::Held(bytes) => into.copy_from_slice(&bytes[offset as usize..][..into.len()]),
+            Self::File { path, .. } => drop(File::open(path).and_then(|file| file.read_exact_at(into, offset))),
+        }
+    }
+}
+
+/// `ends` has where each piece ends.
+fn read_stretch(pieces: &[Piece], ends: &[u64], wanted: Range<u64>) -> Bytes {
+    let mut stretch = vec![0; (wanted.end - wanted.start) as usize];
+    let from_there = pieces.iter().zip(ends).skip(ends.partition_point(|end| *end <= wanted.start));
+    for (piece, end) in from_there.take_while(|(piece, end)| *end - piece.size() < wanted.end) {
+        let start = end - piece.size();
+        let (from, to) = (start.max(wanted.start), wanted.end.min(*end));
+        piece.read(from - start, &mut stretch[(from - wanted.start) as usize..(to - wanted.start) as usize]);
+    }
+    stretch.into()
+}
+
+impl Buffers {
+    pub fn of_call(frames: Frames) -> Self {
+        Self::of_pieces(frames.into_iter().map(Piece::Held).collect())
+    }
+
+    /// Streams them unless they are small. Small files are read at once.
+    pub fn of_pieces(pieces: Vec<Piece>) -> Self {
+        let sizes = Vec::from_iter(pieces.iter().map(Piece::size));
         let ends = Vec::from_iter(sizes.iter().scan(0, |end, size| {
             *end += size;
             Some(*end)
         }));
-        let read = move |wanted: Range<u64>| -> BoxFuture<_> {
-            let mut stretch = Vec::with_capacity((wanted.end - wanted.start) as usize);
-            for (frame, end) in frames.iter().zip(&ends).skip(ends.partition_point(|end| *end <= wanted.start)) {
-                let start = end - frame.len() as u64;
-                if start >= wanted.end {
-                    break;
-                }
-                stretch.extend_from_slice(
-                    &frame[wanted.start.saturating_sub(start) as usize..(wanted.end.min(*end) - start) as usize],
-                );
-            }
-            Box::pin(std::future::ready(Some(stretch.into())))
+        let total = ends.last().copied().unwrap_or(0);
+        if total <= PART as u64 {
+            let mut all = read_stretch(&pieces, &ends, 0..total);
+            return Self::Held(sizes.into_iter().map(|size| all.split_to(size as usize)).collect());
+        }
+        let all = Arc::new((pieces, ends));
+        let read = move |wanted: Range<u64>| {
+            let all = all.clone();
+            spawn_blocking(move || read_stretch(&all.0, &all.1, wanted)).map(Result::ok).boxed()
         };
         Self::Streamed { sizes, read: Arc::new(read) }
     }

@@ -18,6 +18,7 @@ use tpukernel_base::{Context, Error, Result};
 use tpukernel_wire::protocol::{Ending, Json, Task};
 use tpukernel_wire::{Frames, to_json};
 
+use crate::buffers::{Buffers, Piece};
 use crate::imports;
 use crate::listing::{self, LEAVE_OUT};
 
@@ -69,10 +70,11 @@ fn check_size(root: &Path, files: &[Entry]) -> Result<()> {
     Err(Error::new(format!("nothing was synced: {message}")).hint(LEAVE_OUT))
 }
 
-fn digest(file: &Path) -> io::Result<String> {
+/// With the size of what was read.
+fn digest(file: &Path) -> io::Result<(String, u64)> {
     let mut hasher = Sha256::new();
-    io::copy(&mut File::open(file)?, &mut hasher)?;
-    Ok(format!("{:x}", hasher.finalize()))
+    let size = io::copy(&mut File::open(file)?, &mut hasher)?;
+    Ok((format!("{:x}", hasher.finalize()), size))
 }
 
 fn cant_read(file: &Path) -> String {
@@ -113,34 +115,29 @@ impl Folder {
         check_size(&root, &files)?;
         for file in &mut files {
             let path = root.join(&file.path);
-            file.sha256 = digest(&path).context(cant_read(&path))?;
+            (file.sha256, file.size) = digest(&path).context(cant_read(&path))?;
         }
         Ok(Self { root, name, files, is_partial })
     }
 
     /// The manifest, and then every file.
     pub fn whole(&self) -> Result<Frames> {
-        let files = (0..self.files.len()).map(|number| self.read(number));
+        let paths = self.files.iter().map(|file| self.root.join(&file.path));
+        let files = paths.map(|path| fs::read(&path).context(cant_read(&path)).map(Bytes::from));
         [Ok(to_json(self))].into_iter().chain(files).collect()
-    }
-
-    fn read(&self, number: usize) -> Result<Bytes> {
-        let path = self.root.join(&self.files[number].path);
-        fs::read(&path).context(cant_read(&path)).map(Bytes::from)
     }
 
     pub fn offer(&self) -> (Task, Frames) {
         (call("sync.offer"), vec![to_json(self)])
     }
 
-    /// The cell that follows the offer, which ended so.
-    pub fn delivery(&self, offered: &Ending) -> Result<(Task, Frames)> {
+    /// The cell that follows the offer, which ended so. The hosts check each file against the manifest.
+    pub fn delivery(&self, offered: &Ending) -> (Task, Buffers) {
         let answers = offered.values.iter().filter_map(|answer| answer.value.parse::<Vec<usize>>());
         let wanted: BTreeSet<usize> = answers.flatten().filter(|number| *number < self.files.len()).collect();
-        let mut buffers = vec![to_json(self), to_json(&wanted)];
-        for number in wanted {
-            buffers.push(self.read(number)?);
-        }
-        Ok((call("sync.deliver"), buffers))
+        let files = wanted.iter().map(|number| &self.files[*number]);
+        let files = files.map(|file| Piece::File { path: self.root.join(&file.path), size: file.size });
+        let lists = [to_json(self), to_json(&wanted)].map(Piece::Held);
+        (call("sync.deliver"), Buffers::of_pieces(lists.into_iter().chain(files).collect()))
     }
 }

@@ -8,6 +8,8 @@ import pytest
 from front_ends import Magics, Terminal
 from local_slice import wait_for
 
+import tpukernel
+
 HOG = "hog = b'x' * (1 << 30)"
 
 
@@ -63,6 +65,16 @@ def test_a_child_that_ran_out_is_no_evidence_against_its_parent(confined, four):
     child = f"import subprocess, sys\nprint(subprocess.run([sys.executable, '-c', {HOG!r}]).returncode)"
     assert terminal.run(child, targets="1") == "[1] -9\n"
     assert "[1] Python was killed by SIGKILL" in terminal.run("os.kill(os.getpid(), 9)", targets="1", ok=False)
+
+
+def test_a_push_that_fits_only_until_it_is_unpickled_is_refused(confined, four):
+    with tpukernel.connect(connection_file=four.connection_file) as hosts:
+        hosts.restart()
+        with pytest.raises(
+            tpukernel.CellError, match=r"nothing was pushed: unpickling takes 110 MiB, and \d+ are free"
+        ):
+            hosts.push({"large": bytes(110 << 20)}, targets=1)
+        hosts.run("assert 'large' not in globals()")
 
 
 def test_an_autosave_makes_no_copy_that_the_control_group_has_no_room_for(user):

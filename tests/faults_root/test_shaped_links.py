@@ -157,7 +157,18 @@ def test_hosts_that_reach_no_other_get_it_from_the_controller(bench, capsys):
         bench.block(rank, *(other for other in range(HOSTS) if other != rank))
     bench.hosts.push({"data": DATA})
     bench.hosts.run(CHECK, quiet=True)
-    assert "the controller sends each a copy" in "".join(capsys.readouterr())
+    warning = r"ranks? \S+ could fetch from no other host, so the controller sends each a copy"
+    assert re.search(warning, "".join(capsys.readouterr()))
+
+
+def test_a_host_that_lags_while_the_others_take_another_push_is_not_thought_cut_off(bench, capsys):
+    engine, _ = bench.pids(HOSTS - 1)
+    with tpukernel.connect(connection_file=bench.files["client"]) as other, bench.pushing() as push, frozen(engine):
+        other.push({"more": bytes(1 << 20)}, targets=range(HOSTS - 1))
+    push.result()
+    wait_for(lambda: set(bench.states()) == {"idle"}, "the host to be seen to run again")
+    bench.hosts.run(CHECK, quiet=True)
+    assert "the controller sends each a copy" not in "".join(capsys.readouterr())
 
 
 def test_one_broken_path_costs_the_controller_no_second_copy(bench):

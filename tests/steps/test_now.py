@@ -1,9 +1,11 @@
 """`--now` runs a cell at the running cell's next boundary, on every host or on none."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from flaky_link import FlakyLink
 from jupyter_kernel import Kernel
 from local_slice import until_file, wait_for
 
@@ -47,6 +49,30 @@ def test_a_push_reaches_the_loops_variables_and_may_be_large_or_sharded(hosts):
     training.wait(120)
     hosts.run("assert rates[-1] == 0.25 and data == bytes(range(251)) * 20_000 and batch.sharding == split")
     assert hosts.client.pull("batch").tolist() == [0, 1, 2, 3]
+    hosts.assert_in_step()
+
+
+@pytest.mark.parametrize("fault", ["interrupt", pytest.param("silence", marks=pytest.mark.slow)])
+def test_a_push_that_does_not_arrive_holds_neither_the_loop_nor_its_interrupt(hosts, tmp_path, fault):
+    training = hosts.loop(TRAIN)
+    link = FlakyLink(hosts.user.connection_file, tmp_path / "laptop.json")
+    with ThreadPoolExecutor(1) as pool, link, tpukernel.connect(connection_file=link.file) as laptop:
+        link.bytes_per_second = 1 << 20
+        push = pool.submit(laptop.push, {"late": np.zeros(200 << 20, "u1")}, now=True)
+        link.wait_for_traffic(500_000)
+        if fault == "silence":
+            link.silence()
+            launches = hosts.client.status()["hosts"][0]["launches"]
+            # Sooner than the controller gives up on a client when no loop waits.
+            wait_for(lambda: hosts.client.status()["hosts"][0]["launches"] > launches + 100, "the loop", timeout=60)
+            link.mend()
+        training.interrupt()
+        with pytest.raises(tpukernel.CellInterrupted):
+            training.wait(120)
+        link.bytes_per_second = None
+        why = "its sender went away" if fault == "silence" else "the running cell was interrupted"
+        assert why in str(push.exception(120))
+    hosts.run("assert 'late' not in globals()")
     hosts.assert_in_step()
 
 

@@ -43,6 +43,15 @@ def test_large_values_are_packed_without_a_copy():
     assert any(piece is data for piece in packer.stream)
 
 
+def test_many_small_arrays_are_not_all_copied_and_still_go_and_return(hosts):
+    examples = [np.full(1000, number) for number in range(3000)]
+    assert sum(map(len, push._pack({"examples": examples}, {}).stream)) < 5 << 20
+    hosts.push({"examples": examples})
+    hosts.run("for each in examples: each += 1")
+    assert np.array_equal(hosts.pull("examples"), np.array(examples) + 1)
+    hosts.run("del examples")
+
+
 def test_a_push_is_one_cell_and_each_host_has_its_own_copy(hosts):
     shared, before = np.zeros(1 << 18), hosts.run("pass").number
     hosts.push({"a": shared, "b": [shared], "data": b"x" * (3 << 20), "text": "é" * (1 << 20)})

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+from flaky_link import FlakyLink
 from jupyter_kernel import Kernel
 
 import tpukernel
@@ -356,3 +358,21 @@ def test_in_a_repository_git_says_what_is_copied(hosts, tmp_path):
     assert files_in(copies_of(hosts, "by_git")[0]) == expected
     hosts.sync(write(tmp_path / "data/ignored_whole", {"__init__.py": ""}))
     hosts.run("import ignored_whole")
+
+
+def test_large_files_stream_and_one_that_changes_meanwhile_fails_the_sync(user, tmp_path):
+    user.up(2)
+    content = bytes(range(251)) * 400_000
+    folder = write(tmp_path / "streamed", {"__init__.py": "", "z.txt": "first"})
+    (folder / "large.bin").write_bytes(content)
+    link = FlakyLink(user.connection_file, tmp_path / "laptop.json")
+    with ThreadPoolExecutor(1) as pool, link, tpukernel.connect(connection_file=link.file) as hosts:
+        link.bytes_per_second = 1 << 20
+        sync = pool.submit(hosts.sync, folder)
+        link.wait_for_traffic(500_000)
+        (folder / "z.txt").write_text("later")
+        link.bytes_per_second = None
+        assert "nothing was synced: z.txt changed while it was being sent" in str(sync.exception(120))
+        hosts.sync(folder)
+        for copy in copies_of(hosts, "streamed"):
+            assert (copy / "large.bin").read_bytes() == content and (copy / "z.txt").read_text() == "later"

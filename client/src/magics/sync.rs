@@ -34,8 +34,8 @@ async fn send(invocation: &Invocation, folder: Folder, targets: Option<String>, 
     let offered = follow::call(invocation, task, Buffers::of_call(buffers), targets).await?;
     offered.check_answered()?;
 
-    let (task, buffers) = invocation.blocking(reading, move || folder.delivery(&offered.ending)).await?;
-    follow::call(invocation, task, Buffers::of_call(buffers), Some(offered.targets.to_string())).await.map(drop)
+    let (task, buffers) = invocation.blocking(reading, move || Ok(folder.delivery(&offered.ending))).await?;
+    follow::call(invocation, task, buffers, Some(offered.targets.to_string())).await.map(drop)
 }
 
 /// Syncs the modules beside a script that it imports.

@@ -27,6 +27,8 @@ const LEAST_ASKED: u64 = 1 << 20;
 const SPOOLED: usize = 4 << 20;
 /// A client tries to reconnect for a little less.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(75);
+/// At a boundary, training waits too.
+const PATIENCE_INSIDE: Duration = Duration::from_secs(10);
 const PROGRESS_AFTER: Duration = Duration::from_secs(2);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 /// For so long, a host that could reach no other is not asked to try again.
@@ -125,24 +127,29 @@ impl Transfers {
     /// Call it once the order is on the hosts' links.
     pub fn start(&mut self, step: &mut Step, scene: &mut Scene, order: &Order, Bulk { sizes, .. }: &Bulk) {
         let Some(cell) = scene.cells.get(order.cell) else { return };
-        let (now, total) = (step.now, sizes.iter().sum());
+        let (now, total, targets) = (step.now, sizes.iter().sum(), cell.targets().clone());
         self.cut_off.retain(|_, since| now < *since + STRAIGHT_FOR);
         let mut transfer = Transfer {
             cell: cell.id,
             request: order.request.clone(),
             client: cell.submission.client.clone(),
             total,
-            chain: Chain::new(cell.targets(), &self.cut_off.keys().copied().collect(), total, now),
+            chain: Chain::new(&targets, &self.cut_off.keys().copied().collect(), total, now),
             window: Window::default(),
             sent: BTreeMap::new(),
             peer: None,
             heard: now,
-            patience: CLIENT_PATIENCE,
+            patience: if cell.inside.is_some() { PATIENCE_INSIDE } else { CLIENT_PATIENCE },
             began: now,
             described: now,
             has_told_of_straight: false,
         };
         transfer.route(scene, now);
+        // A host offers one push at a time, so these are no source for the slower hosts of an earlier one.
+        for earlier in self.open.values_mut() {
+            earlier.chain.retain(|rank, has_all| !(has_all && targets.contains(rank)));
+            earlier.route(scene, now);
+        }
         self.open.insert(transfer.cell, transfer);
     }
 
@@ -191,6 +198,15 @@ impl Transfers {
         }
     }
 
+    /// The hosts can't stop a cell while they wait, at its boundary, for the bytes of another.
+    pub fn end_inside(&mut self, scene: &mut Scene, outer: CellId) {
+        let is_inside =
+            |id: &CellId| scene.cells.get(*id).and_then(|cell| cell.inside).is_some_and(|it| it.cell == outer);
+        for cell in Vec::from_iter(self.open.keys().copied().filter(is_inside)) {
+            self.end(scene, cell, "the running cell was interrupted");
+        }
+    }
+
     /// Moves the bytes on. Call it after every batch of inputs.
     pub fn pump(&mut self, step: &mut Step, scene: &mut Scene) {
         let window = (ALL_WINDOWS / self.open.len().max(1) as u64).clamp(2 * LEAST_ASKED, WINDOW);
@@ -212,9 +228,12 @@ impl Transfers {
                 && now >= transfer.began + PROGRESS_AFTER
                 && !std::mem::replace(&mut transfer.has_told_of_straight, true)
             {
-                let warning = "some hosts can't reach the others, so the controller sends each a copy, which is slower. \
-                               `tpukernel preflight` names them.";
-                scene.cells.warn(step, *id, warning);
+                let warning = format!(
+                    "{} could fetch from no other host, so the controller sends each a copy, which is slower. \
+                     `tpukernel preflight` checks the way between hosts.",
+                    straight.named()
+                );
+                scene.cells.warn(step, *id, &warning);
             }
             deserted.extend((now >= transfer.heard + transfer.patience).then_some(*id));
         }

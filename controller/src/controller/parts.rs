@@ -244,6 +244,9 @@ impl Parts {
         match event {
             CellEvent::Started { order, targets, buffers } => self.send_order(step, order, &targets, &buffers),
             CellEvent::Signalled { cell, signal } => {
+                if signal == SIGINT {
+                    self.carry(|transfers, scene| transfers.end_inside(scene, cell));
+                }
                 let is_meeting = signal == SIGINT && self.guard.interrupt(&self.cells, &self.hosts, cell, step.now);
                 self.cells.set_meeting(step, cell, is_meeting);
                 if !is_meeting {

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from .. import free_memory
 from ..channel import Buffer
 from ..import_hooks import after_import
 from ..shell import Shell
@@ -19,6 +20,7 @@ from .pickling import PYTHON, Unpacker, brief
 from .sources import remember
 
 ABSENT: Any = object()
+CHECKED_FROM = 64 << 20
 
 pytrees.after_import = after_import
 
@@ -34,6 +36,14 @@ def _check(python: str | None) -> None:
             f"Python {python} while this host has Python {PYTHON}"
         )
         raise plain(error, "define them in a %%px cell, or put them in a module and use %pxsync; data can be pushed")
+
+
+def _check_room(stream: list[Buffer]) -> None:
+    """Arrays stay where they have arrived. All else is copied from there."""
+    needed = sum(map(len, stream))
+    if needed > CHECKED_FROM and needed > (free := free_memory.available()):
+        error = MemoryError(f"nothing was pushed: unpickling takes {needed >> 20} MiB, and {int(free) >> 20} are free")
+        raise plain(error, "push it as NumPy arrays, which need no second copy")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -141,6 +151,7 @@ def receive(
             RuntimeError("nothing was pushed: another cell changed this host's variables meanwhile"), "push again"
         )
     taken = set(names) - own - current
+    _check_room(buffers[:pieces])
     unpacker = Unpacker(buffers[:pieces], buffers[pieces:])
     if scattered is not None:
         from .scatter import assemble

@@ -105,11 +105,12 @@ class _Copy:
             if (self.folder / folder).is_dir() and set(os.listdir(self.folder / folder)) <= {"__pycache__"}:
                 shutil.rmtree(self.folder / folder)
 
-    def write(self, path: str, executable: bool, data: Buffer) -> None:
+    def write(self, entry: dict[str, Any], data: Buffer) -> None:
+        path, executable = entry["path"], entry["executable"]
         file = self._place(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         _replace(file, data, 0o755 if executable else 0o644)
-        self._written[path] = [hashlib.sha256(data).hexdigest(), executable, *self._look(path)]
+        self._written[path] = [entry["sha256"], executable, *self._look(path)]
 
     def save_record(self) -> None:
         _replace(self.record_file, json.dumps({"version": RECORD_VERSION, "files": self._written}).encode(), 0o644)
@@ -161,6 +162,10 @@ def deliver(shell: Shell, buffers: list[Buffer]) -> None:
     lacking, extra = copy.lacking(), copy.extra()
     if not contents.keys() >= set(lacking):
         raise plain(RuntimeError("nothing was synced: this host's copy changed meanwhile"), "run %pxsync again")
+    for number in lacking:
+        if hashlib.sha256(contents[number]).hexdigest() != copy.files[number]["sha256"]:
+            error = RuntimeError(f"nothing was synced: {copy.files[number]['path']} changed while it was being sent")
+            raise plain(error, "run %pxsync again, or list it in .gitignore if something keeps writing to it")
     modules = copy.checked_modules(lacking)
     reloader = Reloader(shell, modules)
     try:
@@ -171,7 +176,7 @@ def deliver(shell: Shell, buffers: list[Buffer]) -> None:
             copy.remove(extra)
             for number in lacking:
                 reloader.note_change(copy.files[number]["path"])
-                copy.write(copy.files[number]["path"], copy.files[number]["executable"], contents[number])
+                copy.write(copy.files[number], contents[number])
         finally:
             copy.save_record()
         roots = [str(root) for root in copy.import_roots()]

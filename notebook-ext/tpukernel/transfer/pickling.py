@@ -33,6 +33,8 @@ PYTHON = "{}.{}".format(*sys.version_info)
 PACKAGES = ("tpukernel.transfer", "tpukernel_worker.transfer")
 # Below this, a copy costs less than a buffer of its own.
 SMALL = 32 << 10
+# Once so much has been copied, arrays down to `TINY` get buffers of their own too, up to so many.
+MOST_COPIED, TINY, MOST_BUFFERS = 4 << 20, 2 << 10, 200_000
 PIECE = 1 << 20
 LONGEST_BRIEF = 200
 
@@ -108,14 +110,15 @@ class Packer(Pickler):
         file, buffers, stand_ins = _Pieces(), list[Buffer](), dict[pickle.PickleBuffer, memoryview]()
 
         def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-            data = stand_ins.pop(buffer) if buffer in stand_ins else buffer.raw()
-            if len(data) >= SMALL:
-                buffers.append(data)
-                file.size += len(data)
-            return len(data) < SMALL
+            if buffer not in stand_ins and len(buffer.raw()) < SMALL:
+                return True
+            buffers.append(stand_ins.pop(buffer) if buffer in stand_ins else buffer.raw())
+            file.size += len(buffers[-1])
+            return False
 
         super().__init__(file, protocol=5, buffer_callback=is_in_band)
         self.stream, self.buffers, self._file, self._stand_ins = file.pieces, buffers, file, stand_ins
+        self._copied = 0
         # Bytecode runs only on the version of Python that made it.
         self.python: str | None = None
 
@@ -153,7 +156,11 @@ class Packer(Pickler):
 
     def _writable(self, data: memoryview) -> pickle.PickleBuffer:
         """Pickle sees a stand-in that is writable, and so makes what arrives writable."""
-        buffer = pickle.PickleBuffer(bytearray(data if len(data) < SMALL else 1))
+        is_one_of_many = self._copied > MOST_COPIED and len(self.buffers) < MOST_BUFFERS
+        if len(data) < (TINY if is_one_of_many else SMALL):
+            self._copied += len(data)
+            return pickle.PickleBuffer(bytearray(data))
+        buffer = pickle.PickleBuffer(bytearray(1))
         self._stand_ins[buffer] = data
         return buffer
 
