@@ -165,23 +165,6 @@ def far_away(port):
         loop.close()
 
 
-def plain_round_trip():
-    """Of a byte over such a link, whose timers fire a little late."""
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        far_away(server.getsockname()[1]) as port,
-        socket.create_connection(("127.0.0.1", port)) as here,
-        server.accept()[0] as there,
-    ):
-
-        def echo():
-            here.send(b".")
-            there.send(there.recv(1))
-            assert here.recv(1)
-
-        return statistics.median(timed(echo) for _ in range(21))
-
-
 def from_afar(user, hosts):
     """The round trips of a cell that prints, and the controller's most memory during a large push."""
     user.up(hosts)
@@ -189,7 +172,7 @@ def from_afar(user, hosts):
     with far_away(fields["registration"]) as port:
         file.write_text(json.dumps({**fields, "registration": port}))
         with tpukernel.connect(connection_file=file) as far:
-            cell = statistics.median(timed(far.run, "print('hello')", quiet=True) for _ in range(21))
+            trips = statistics.median(timed(far.run, "print('hello')", quiet=True) for _ in range(21)) / ROUND_TRIP
     with tpukernel.connect(connection_file=user.connection_file) as near:
         controller = [near.status()["controller_pid"]]
         meters.reset_peak(controller)
@@ -197,4 +180,4 @@ def from_afar(user, hosts):
         near.run(f"assert large.nbytes == {LARGE}", targets=0, quiet=True)
         memory = meters.peak(controller)
     user("down", "--yes")
-    return cell / plain_round_trip(), memory
+    return trips, memory
