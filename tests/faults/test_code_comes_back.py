@@ -1,11 +1,16 @@
 """Synced folders and `%pip`'s packages on a host that was replaced, and the modules beside a script."""
 
+import base64
+import functools
+import http.server
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pip
+import pytest
 from process_faults import end
 from tiny_wheel import write_wheel
 
@@ -64,7 +69,21 @@ def test_a_script_imports_the_modules_beside_it_as_they_are_now(user, tmp_path):
     user.run("import unused")
 
 
-def test_a_host_with_a_new_disk_gets_the_same_versions_of_what_pip_installed(user, tmp_path):
+class BehindALogin(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        is_known = self.headers["Authorization"] == "Basic " + base64.b64encode(b"me:secret").decode()
+        super().do_GET() if is_known else self.send_error(401)
+
+
+@pytest.fixture
+def private_server(tmp_path):
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(BehindALogin, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://me:secret@127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_host_with_a_new_disk_gets_the_same_versions_of_what_pip_installed(user, tmp_path, private_server):
     environment, wheels = tmp_path / "environment", tmp_path / "wheels"
 
     def new_disk():
@@ -80,10 +99,12 @@ def test_a_host_with_a_new_disk_gets_the_same_versions_of_what_pip_installed(use
     (user.folder / "init.py").write_text("pass")
     user.up(1, "--python", environment / "bin" / "python", "--init", "init.py")
     user.run(f"%pip install --no-index --find-links={wheels} tiny")
+    user.run(f"%pip install --no-index {private_server}/{write_wheel(tmp_path, 'private').name}")
     write_wheel(wheels, "tiny", version=2)
     new_disk()
     replace_all(user)
     assert user.run("from importlib.metadata import version; print(version('tiny'))").stdout == "[0] 1\n"
+    user.run("import private")
 
     shutil.rmtree(wheels)
     new_disk()

@@ -25,6 +25,7 @@ from ..transfer.sources import scratch
 VERSION = 1
 # pip's options that say where packages come from.
 SOURCES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
+LOGIN = re.compile(r"://([^/\s]+)@([^/\s]+)/")
 
 
 def _requirement(distribution: metadata.Distribution) -> str:
@@ -51,22 +52,22 @@ def look() -> dict[str, tuple[str, str]]:
     return found
 
 
-def _sources(command: str) -> list[str]:
-    """As lines of a requirements file."""
+def _origins(command: str) -> dict[str, Any]:
+    """`sources` are lines of a requirements file. `logins` are by server: pip leaves them out of a package's address."""
     try:
-        words = [
-            part
-            for word in shlex.split(os.path.expandvars(command))
-            for part in (word.split("=", 1) if word.startswith("--") else [word])
-        ]
+        typed = shlex.split(os.path.expandvars(command))
     except ValueError:
-        return []
-    named = [f"{option} {value}" for option, value in itertools.pairwise(words) if option in SOURCES]
+        typed = []
+    words = [part for word in typed for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    lines: list[str] = []
     for file in (value for option, value in itertools.pairwise(words) if option in ("-r", "--requirement")):
         with contextlib.suppress(OSError, ValueError):
-            lines = (line.strip() for line in Path(file).read_text("utf-8-sig").splitlines())
-            named += [os.path.expandvars(line) for line in lines if line.startswith((*SOURCES, "--no-index"))]
-    return named + [word for word in words if word == "--no-index"]
+            lines += (os.path.expandvars(line.strip()) for line in Path(file).read_text("utf-8-sig").splitlines())
+    sources = [f"{option} {value}" for option, value in itertools.pairwise(words) if option in SOURCES]
+    sources += [line for line in lines if line.startswith((*SOURCES, "--no-index"))]
+    sources += [word for word in words if word == "--no-index"]
+    used = " ".join(each for each in words + lines if not each.startswith("#"))
+    return {"sources": sources, "logins": {server: login for login, server in LOGIN.findall(used)}}
 
 
 def _with_lasting_copy(line: str, folder: Path, may_write: bool) -> str:
@@ -104,7 +105,7 @@ def note(command: str, before: dict[str, tuple[str, str]], lock: str | None, is_
         packages = {
             name: now and _with_lasting_copy(now[0], folder, is_lead or not found[1]) for name, now in changed.items()
         }
-        steps = [*record["steps"], {"sources": _sources(command), "packages": packages}]
+        steps = [*record["steps"], {**_origins(command), "packages": packages}]
         lasting.write(
             path, json.dumps({**record, "lock": lock, "steps": [step for step in steps if step["packages"]]}).encode()
         )
@@ -133,10 +134,12 @@ def _repeat(step: dict[str, Any], present: dict[str, tuple[str, str]]) -> None:
     if unwanted := [name for name, line in due.items() if line is None]:
         _pip("uninstall", "--yes", *unwanted)
     if lines := [line for line in due.values() if line]:
-        # An index's address may hold a token, and anyone can read a command line.
+        for server, login in step["logins"].items():
+            lines = [line.replace(f"://{server}/", f"://{login}@{server}/") for line in lines]
+        # An address may hold a token, and anyone can read a command line.
         with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
             print(*step["sources"], *lines, sep="\n", file=file, flush=True)
-            _pip("install", "--no-deps", "--requirement", file.name)
+            _pip("install", "--no-input", "--no-deps", "--requirement", file.name)
 
 
 def bring_back(path: str) -> None:
