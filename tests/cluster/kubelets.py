@@ -103,6 +103,13 @@ class Cluster:
         found = json.loads(self.kubectl("get", *arguments, "-o", "json"))
         return found.get("items", found)
 
+    def delete_pods(self, *which, grace=-1):
+        """kubectl's own wait never ends if a pod of the same name comes just before it begins to watch."""
+        found = json.loads(self.kubectl("get", "pods", *which, "-o", "json"))
+        doomed = {pod["metadata"]["uid"] for pod in found.get("items", [found])}
+        self.kubectl("delete", "pods", *which, f"--grace-period={grace}", "--wait=false")
+        eventually(lambda: doomed.isdisjoint(pod["metadata"]["uid"] for pod in self.get("pods")), "the pods to go")
+
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 

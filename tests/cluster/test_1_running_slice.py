@@ -302,7 +302,7 @@ def test_the_forward_recovers_after_its_connection_is_cut(tpu, cluster, jupyter,
 
 def test_a_new_hub_pod_keeps_the_key_the_token_and_the_variables(tpu, cluster, jupyter):
     born, before = tpu.each("born"), pod_ids(cluster)
-    cluster.kubectl("delete", "pod", "default-hub-0")
+    cluster.delete_pods("default-hub-0")
     eventually(jupyter.answers, "the new hub's Jupyter to take the old token")
     tpu.wait_until_idle()
     assert tpu.each("born") == born
@@ -313,7 +313,7 @@ def test_a_deleted_pod_gets_sigterm_and_returns_under_its_rank(tpu, cluster):
     born = tpu.each("born")
     save = "lambda *_: (open('checkpoint', 'w').write(born), os._exit(0))"
     tpu.run(f"import os, signal; signal.signal(signal.SIGTERM, {save})", "--targets", "2")
-    cluster.kubectl("delete", "pod", "default-tpu-2")
+    cluster.delete_pods("default-tpu-2")
     tpu.wait_until_idle()
     told = tpu.run("pass").stderr
     assert "rank 2" in told and "its pod was deleted" in told, told
@@ -385,7 +385,7 @@ def test_training_and_its_code_come_back_after_all_pods_were_deleted_and_after_b
         training = pool.submit(tpu.run, TRAINING, ok=False)
         eventually(lambda: training.done() or has_saved_the_loop(), "an autosave in the loop")
         assert not training.done(), training.result().stderr
-        cluster.kubectl("delete", "pods", ENGINES, "--grace-period=3")
+        cluster.delete_pods(ENGINES, grace=3)
     eventually(lambda: "Restored" in tpu("status", ok=None).stdout, "the variables to come back")
     told = tpu.run(GOING_ON).stderr
     assert "its pod was deleted" in told and "was cut short" in told and "`_stopped`" in told, told

@@ -57,7 +57,7 @@ def test_multislice_on_the_nodes_network_with_maxtexts_settings(laptop, cluster,
             ("mtu", "failed", "0", "4000, but most hosts have 8896"),
             ("tuning", "failed", "3", "changed back: net.ipv4.tcp_slow_start_after_idle=1"),
         ]
-        cluster.kubectl("delete", "pod", "default-tpu1-1")
+        cluster.delete_pods("default-tpu1-1")
         laptop.wait_until_idle()
         assert ("tuning", "ok", "0-3", "MaxText's settings are in force") in laptop.preflight()
 

@@ -56,7 +56,7 @@ def test_a_required_mtu_fails(owner, started, flags):
 
 def test_a_deleted_pod_and_a_deleted_hub_come_back(owner, started, cluster):
     owner.run("kept = True")
-    cluster.kubectl("delete", "pod", "default-tpu-1", "default-hub-0")
+    cluster.delete_pods("default-tpu-1", "default-hub-0")
     owner.wait_until_idle()
     assert owner.each("'kept' in globals()") == [True, False, True, True]
 
