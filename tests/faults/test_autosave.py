@@ -77,6 +77,7 @@ def test_hosts_with_newer_variables_than_the_autosave_are_restarted_only_when_as
     replace(user, 1)
     cell = user.run("print(globals().get('count'))")
     assert cell.stdout == "[0] 2\n[1] None\n" and "`%pxrestart` brings back the autosave of" in cell.stderr
+    assert "the variables of rank 1 are gone" in cell.stderr
     assert "coming back" in user("restart").stderr
     assert user.run("print(count)").stdout == "[0-1] 1\n"
     user("restart")

@@ -15,7 +15,7 @@ mod stored;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use tpukernel_base::{Rank, Result, random_hex};
+use tpukernel_base::{Rank, Ranks, Result, random_hex};
 use tpukernel_wire::protocol::{CareSettings, CareStatus, CellId, Down, Json};
 
 use self::alerts::{Alert, Alerts};
@@ -206,8 +206,8 @@ impl Care {
     }
 
     /// What every cell is told while it holds.
-    pub fn standing_warning(&self) -> Option<String> {
-        self.parking_notice().or_else(|| self.loss_warning())
+    pub fn standing_warning(&self, replaced: &Ranks) -> Option<String> {
+        self.parking_notice().or_else(|| self.loss_warning(replaced))
     }
 
     pub fn concerns(&self) -> impl Iterator<Item = String> {

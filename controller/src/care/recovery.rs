@@ -198,15 +198,20 @@ impl Care {
         self.stored.recovery = Some(text.trim_end().into());
     }
 
-    pub(super) fn loss_warning(&self) -> Option<String> {
+    pub(super) fn loss_warning(&self, replaced: &Ranks) -> Option<String> {
         let loss = self.stored.loss.as_ref().filter(|_| !self.is_recovering())?;
         let save = self
             .stored
             .last_save
             .as_ref()
             .map_or("the last autosave".into(), |it| format!("the autosave of {}", utc(it.time)));
+        let whose = if replaced.is_empty() {
+            "their variables".into()
+        } else {
+            format!("the variables of {}", replaced.named())
+        };
         Some(format!(
-            "{loss}, so their variables are gone, and nothing is being saved. `%pxrestart` brings back {save} on all \
+            "{loss}, so {whose} are gone, and nothing is being saved. `%pxrestart` brings back {save} on all \
              hosts. `%pxrestart --keep` or `%pxconfig --dismiss` goes on from what the other hosts hold."
         ))
     }

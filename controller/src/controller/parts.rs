@@ -385,7 +385,7 @@ impl Parts {
     /// What the user should know before trusting another cell.
     fn standing_warnings(&self, now: Instant) -> Vec<String> {
         let mut warnings = self.hosts.warnings(self.care.may_recover());
-        warnings.extend(self.care.standing_warning());
+        warnings.extend(self.care.standing_warning(&self.hosts.replaced()));
         warnings.extend(self.init.warnings());
         warnings.extend(self.suspicion());
         warnings.extend(self.guard.warnings(&self.hosts, now));

@@ -134,6 +134,10 @@ impl Hosts {
         self.get(rank).map_or(Fitness::Unfit(Unfit::Missing), |host| host.fitness_to_save(now))
     }
 
+    pub fn replaced(&self) -> Ranks {
+        self.replaced.keys().copied().collect()
+    }
+
     /// Until a cell has run there.
     pub fn was_replaced(&self, rank: Rank) -> bool {
         self.replaced.contains_key(&rank)
