@@ -53,7 +53,7 @@ def look() -> dict[str, tuple[str, str]]:
 
 
 def _origins(command: str) -> dict[str, Any]:
-    """`sources` are lines of a requirements file. `logins` are by server: pip leaves them out of a package's address."""
+    """`sources` are lines of a requirements file. `logins`, by server, are what pip drops from an address."""
     try:
         typed = shlex.split(os.path.expandvars(command))
     except ValueError:
